@@ -1,17 +1,24 @@
 import json
 import math
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tvm_softmax.bench import plots
+from tvm_softmax.bench.buffers import Buffers, byte_size
+from tvm_softmax.bench.cases import WORKLOADS
 from tvm_softmax.bench.results import OURS, Results, Row
 from tvm_softmax.bench.sweep import sweep_cases
 from tvm_softmax.cli import main
 from tvm_softmax.devices import parse_device
 from tvm_softmax.dtypes import ITEMSIZE
+from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.plan import FAMILIES
 from tvm_softmax.planner import choose
+from tvm_softmax.runtime import gpu
+from tvm_softmax.runtime.call import planned
 
 # Made-up times: these tests are of the format and the drawing.
 ROW = Row(
@@ -64,6 +71,32 @@ def test_stored_results_open_whole(name, rows, tmp_path):
 def test_plots(draw, tmp_path):
     plots.save(draw(Results("a card", {}, [ROW])), tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_shows_tuned_times_where_there_are_any():
+    def labels(row):
+        return plots.bars(Results("a card", {}, [row])).axes[0].get_legend_handles_labels()[1]
+
+    assert labels(ROW) == ["tvm_softmax", "PyTorch"]
+    assert labels(replace(ROW, times=ROW.times | {"tuned": 10})) == [*labels(ROW), "tuned"]
+
+
+@pytest.mark.parametrize("name", ["columns", "sum-channels", "attention-masked", "sigmoid-grad"])
+def test_a_case_is_checked_and_leaves_room_for_the_copy(name):
+    case, machine = WORKLOADS[name], process_machine(emulate=not gpu.count())
+    shape, mask = (sizes and tuple(min(n, 9) for n in sizes) for sizes in (case.shape, case.mask))
+    case = replace(case, shape=shape, mask=mask)
+    with ExitStack() as owner:
+        buffers = Buffers(machine, case, owner)
+        first, spare, out = (buffers.pointer(n, 0) for n in (buffers.first, "spare", "out"))
+        assert (out == first) == case.in_place
+        assert spare != first
+        assert buffers.pointer("spare", 1) - spare >= byte_size(buffers.layouts[buffers.first])
+        for _ in range(2):  # The second round needs an overwritten input back.
+            buffers.poison_output()
+            assert buffers.fault()
+            machine.run(planned(case.workload, machine.device), buffers.values(0))
+            assert buffers.fault() is None
 
 
 @pytest.mark.gpu

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from model_builds import BATCHES
 
-from tvm_softmax.bench.buffers import Buffers
+from tvm_softmax.bench.buffers import gpu_buffers
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.bench.run import time_program
-from tvm_softmax.bench.timing import Timer
+from tvm_softmax.measure.timing import Timer
 from tvm_softmax.runtime import gpu
 from tvm_softmax.runtime.call import planned
 from tvm_softmax.runtime.dlpack import Borrowed
@@ -68,7 +68,7 @@ def time_inside(timer: Timer, folder: Path, name: str) -> Row:
     """The model's own softmax function and the eager one, cold, on the same buffers."""
     case = REFERENCE[name]
     row: Row = {"input": f"{case.shape_text} {case.dtype}"}
-    with Buffers(timer.gpu, case) as buffers:
+    with gpu_buffers(timer, case) as buffers:
         row["alone_us"], _ = time_program(timer, buffers, planned(case.workload, timer.gpu.device))
         pointers = [[buffers.pointer(n, i) for n in ("x", "out")] for i in range(buffers.sets)]
         arrays = [

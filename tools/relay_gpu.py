@@ -28,11 +28,11 @@ import relay_aid
 
 from tvm_softmax import toolkit
 from tvm_softmax.bench.baselines import time_baselines
-from tvm_softmax.bench.buffers import Buffers
+from tvm_softmax.bench.buffers import Buffers, gpu_buffers
 from tvm_softmax.bench.cases import REFERENCE, BenchCase
 from tvm_softmax.bench.results import OURS, Results, Row
-from tvm_softmax.bench.timing import Timer
 from tvm_softmax.files import write_text
+from tvm_softmax.measure.timing import Timer
 from tvm_softmax.runtime import gpu
 from tvm_softmax.tuning.job import Job, Outcome, table
 
@@ -131,7 +131,7 @@ def _measure(case: BenchCase, trace: Trace, ours: bool, lock: str) -> dict[str, 
     with (
         _alone(lock),
         Timer(gpu.get()) as timer,
-        Buffers(timer.gpu, case) as buffers,
+        gpu_buffers(timer, case) as buffers,
         _replay(timer, buffers, trace) as work,
     ):
         if not ours:
@@ -178,7 +178,7 @@ def _tune(tuner: str, case: BenchCase, folder: Path, seconds: float, lock: str) 
     with ExitStack() as owned:
         with _alone(lock):
             timer = owned.enter_context(Timer(gpu.get()))
-            buffers = owned.enter_context(Buffers(timer.gpu, case))
+            buffers = owned.enter_context(gpu_buffers(timer, case))
         job = Job({f"{tuner} {case.name}": case.workload}, folder, tuner, _TRIALS, seconds)
         try:
             return tune.run(job, _ColdStation(timer, buffers, lock))[0]

@@ -20,10 +20,10 @@ from typing import Any
 from tvm_softmax import toolkit
 from tvm_softmax.bench.cases import BenchCase
 from tvm_softmax.files import write_text
+from tvm_softmax.measure.arrays import Arrays
+from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.parsing import parse_shape
 from tvm_softmax.runtime.dlpack import Borrowed
-from tvm_softmax.tuning.arrays import Arrays
-from tvm_softmax.tuning.machines import EmulatedMachine, GpuMachine
 from tvm_softmax.tuning.worker import without_torch
 
 STARTED = time.monotonic()
@@ -101,8 +101,7 @@ class Stopwatch:
 
     def seconds(self, path: str) -> float:
         if self.arrays is None:
-            machine = EmulatedMachine() if self.emulate else GpuMachine()
-            self.arrays = Arrays(machine, self.case.workload, self.owner)
+            self.arrays = Arrays(process_machine(self.emulate), self.case.workload, self.owner)
         arrays, machine = self.arrays, self.arrays.machine
         library = Library(path, self.tensor)
         seconds = machine.seconds(library, arrays.values, 1, 1)

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 import pytest
 
 from tvm_softmax.devices import parse_device
+from tvm_softmax.measure.arrays import Arrays
+from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.planner import choose
 from tvm_softmax.runtime import gpu
 from tvm_softmax.runtime.program import bind
 from tvm_softmax.space import candidates
-from tvm_softmax.tuning.arrays import Arrays
 from tvm_softmax.tuning.logs import Trial
-from tvm_softmax.tuning.machines import EmulatedMachine, GpuMachine
 from tvm_softmax.tuning.search import Search
 from tvm_softmax.tuning.sources import workload_from
 
@@ -57,7 +57,7 @@ def test_the_cost_model_learns_what_makes_a_plan_fast():
     ids=lambda words: words.get("op", "softmax"),
 )
 def test_the_check_tells_right_from_wrong_and_from_unwritten(words):
-    workload, machine = workload_from(words), GpuMachine() if gpu.count() else EmulatedMachine()
+    workload, machine = workload_from(words), process_machine(emulate=not gpu.count())
     with ExitStack() as owner:
         arrays = Arrays(machine, workload, owner)
         arrays.poison_output()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from ..measure.timing import Timer, Work
 from ..plan import Launch
 from ..runtime.gpu import checked, driver
 from ..sizes import ceil_div
 from .buffers import Buffers, byte_size
-from .timing import Timer, Work
 
 _THREADS = 256
 SOURCE = """

@@ -11,12 +11,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..measure.timing import Timer, Work
 from ..runtime.dlpack import Borrowed
 from ..sizes import evaluate
 from . import stock
 from .buffers import Buffers
 from .cases import BenchCase
-from .timing import Timer, Work
 
 
 def installed(peer: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from ..dtypes import ITEMSIZE
 from ..errors import import_optional
 from ..files import PathLike, atomic_path, check_output
-from .results import OURS, PEERS, Results
+from .results import OURS, PEERS, TUNED, Results
 
 _LABELS = {
     OURS: "tvm_softmax",
@@ -20,8 +20,9 @@ _LABELS = {
     "torch": "PyTorch",
     "torch_compile": "torch.compile",
     "cudnn": "cuDNN",
+    TUNED: "tuned",
 }
-_MARKERS = dict(zip((OURS, *PEERS), "osv^D", strict=True))
+_MARKERS = dict(zip((OURS, *PEERS, TUNED), "osv^Dx", strict=True))
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
 
@@ -50,7 +51,7 @@ def bars(results: Results) -> Any:
     axes = figure.subplots()
     for name, marker in _MARKERS.items():
         points = [(row.over_copy(name), y) for y, row in enumerate(rows) if name in row.times]
-        style = {"s": 55, "zorder": 3} if name == OURS else {"s": 22, "alpha": 0.75}
+        style = {"s": 55, "zorder": 3} if name in (OURS, TUNED) else {"s": 22, "alpha": 0.75}
         if points:
             axes.scatter(*zip(*points, strict=True), marker=marker, label=_LABELS[name], **style)
     axes.axvline(1, color="gray", linewidth=1)
@@ -60,7 +61,7 @@ def bars(results: Results) -> Any:
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(f"time over a copy's, on {results.card} (lower is better)")
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(_MARKERS), frameon=False)
     return figure
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..files import PathLike, write_text
 
 FORMAT, VERSION = "tvm-softmax-bench", 1
-OURS = "tvm_softmax"
+OURS, TUNED = "tvm_softmax", "tuned"
 PEERS = ("tvm", "torch", "torch_compile", "cudnn")
 
 

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from .. import toolkit
 from ..devices import Device
 from ..errors import DeviceError
+from ..measure.timing import Timer
 from ..runtime import gpu
 from ..runtime.call import planned
 from ..runtime.program import BoundProgram, bind
@@ -22,10 +23,9 @@ from ..tuning.records import PLANNER, Records, folders, select
 from . import peers as peer_timers
 from . import stock
 from .baselines import time_baselines
-from .buffers import Buffers
+from .buffers import Buffers, gpu_buffers
 from .cases import BenchCase
-from .results import OURS, Results, Row
-from .timing import Timer
+from .results import OURS, TUNED, Results, Row
 
 # Below this, starting the workers takes longer than compiling.
 _CASES_WORTH_WORKERS = 8
@@ -68,6 +68,8 @@ def time_program(timer: Timer, buffers: Buffers, program: BoundProgram) -> tuple
 
         buffers.poison_output()
         timer.elapsed(lambda: work(0))
+        if fault := buffers.fault():
+            raise DeviceError(f"{buffers.case.name} is wrong with {program.plan}: {fault}")
         error = buffers.error()
         return timer.time(work, buffers.sets), error
 
@@ -78,19 +80,15 @@ def _time_tuned(timer: Timer, buffers: Buffers, records: Records) -> dict[str, f
     plan, origin = select(case.workload, device, records)
     if origin.startswith(PLANNER):
         return {}
-    time, error = time_program(timer, buffers, bind(case.workload, plan, device.arch))
-    if not error <= 1:
-        raise DeviceError(f"tuned {case.name} is wrong: its error is {error:.3g} times the bound")
-    return {"tuned": time}
+    time, _ = time_program(timer, buffers, bind(case.workload, plan, device.arch))
+    return {TUNED: time}
 
 
 def _measure_case(timer: Timer, case: BenchCase, peers: Sequence[str], records: Records) -> Row:
     program = planned(case.workload, timer.gpu.device, records=False)
     failures = {}
-    with Buffers(timer.gpu, case) as buffers:
+    with gpu_buffers(timer, case) as buffers:
         ours, error = time_program(timer, buffers, program)
-        if not error <= 1:
-            raise DeviceError(f"{case.name} is wrong: its error is {error:.3g} times the bound")
         times = {OURS: ours, **_time_tuned(timer, buffers, records)}
         times |= time_baselines(timer, buffers)
         for peer in peers:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from .. import __version__
 from ..errors import DeviceError
+from ..measure.arrays import Arrays
+from ..measure.byte_kernels import SOURCE
+from ..measure.machines import process_machine
 from ..runtime.program import BoundProgram, Program, bind
 from ..workload import Workload
-from .arrays import SOURCE, Arrays
 from .logs import plan_from
-from .machines import EmulatedMachine, GpuMachine, Machine
 from .wire import Json, workload_from
 
 _QUICK_REPLAYS, _CAREFUL_REPLAYS = 3, 5
@@ -31,21 +32,16 @@ class _Generated(Program):
         return self.text
 
 
-@cache
-def _machine(emulate: bool) -> Machine:
-    return EmulatedMachine() if emulate else GpuMachine()
-
-
 @lru_cache(maxsize=1)
 def _arrays(workload: Workload, emulate: bool) -> Arrays:
     _arrays.cache_clear()
     _current_arrays.close()
-    return Arrays(_machine(emulate), workload, _current_arrays)
+    return Arrays(process_machine(emulate), workload, _current_arrays)
 
 
 def describe(emulate: bool) -> Json:
     """Says what this machine is, once it has compiled and run a kernel."""
-    machine = _machine(emulate)
+    machine = process_machine(emulate)
     machine.launch(SOURCE, "poison", 0, 0)
     facts = {"device": asdict(machine.device), "card": machine.card}
     return facts | {"emulated": emulate, "version": __version__}
@@ -62,7 +58,7 @@ def measure(request: Json, emulate: bool) -> Json:
 
     Any exception means that the device's memory or context can no longer be trusted.
     """
-    workload, machine = workload_from(request["workload"]), _machine(emulate)
+    workload, machine = workload_from(request["workload"]), process_machine(emulate)
     arrays = _arrays(workload, emulate)
     programs = [_program(workload, each, machine.device.arch) for each in request["candidates"]]
     for program in programs:

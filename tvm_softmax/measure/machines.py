@@ -6,15 +6,16 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from .. import emulator
-from ..bench.timing import Timer
 from ..devices import DEFAULT_ARCH, parse_device
 from ..errors import DeviceError
 from ..plan import Launch
 from ..runtime import gpu
 from ..runtime.program import BoundProgram
+from .timing import Timer
 
 # Gives a program's values, except for the workspace, on one set of buffers.
 Values = Callable[[int], list[Any]]
@@ -25,13 +26,9 @@ class GpuMachine:
     # Far more than the L2 cache, so that every launch reads from memory.
     rotating_bytes = 400 << 20
 
-    def __init__(self) -> None:
-        if not gpu.count():
-            raise DeviceError("tuning needs a GPU, and none was found: see --rpc and --emulate")
-        self._gpu = gpu.get()
+    def __init__(self, timer: Timer) -> None:
+        self._timer, self._gpu = timer, timer.gpu
         self.device, self.card = self._gpu.device, self._gpu.name
-        # For the life of the process.
-        self._timer = Timer(self._gpu).__enter__()
 
     def allocate(self, size: int, owner: ExitStack) -> int:
         return owner.enter_context(self._gpu.memory(size))
@@ -103,3 +100,13 @@ class EmulatedMachine:
 
 
 Machine = GpuMachine | EmulatedMachine
+
+
+@cache
+def process_machine(emulate: bool) -> Machine:
+    """The emulator or the first GPU, for the life of the process."""
+    if emulate:
+        return EmulatedMachine()
+    if not gpu.count():
+        raise DeviceError("tuning needs a GPU, and none was found: see --rpc and --emulate")
+    return GpuMachine(Timer(gpu.get()).__enter__())

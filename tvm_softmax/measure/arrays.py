@@ -11,13 +11,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from .. import reference
-from ..bench.byte_kernels import SOURCE
 from ..dtypes import numpy_dtype
 from ..sizes import ceil_div
 from ..workload import Operand, Workload
+from .byte_kernels import SOURCE
 from .machines import Machine
 
 _MOST_SETS = 1000
@@ -48,19 +47,24 @@ def _pattern(workload: Any, operand: Operand, count: int) -> Any:
 class Arrays:
     """Rotating sets of inputs and outputs. They are freed with `owner`."""
 
-    def __init__(self, machine: Machine, workload: Workload, owner: ExitStack) -> None:
+    def __init__(
+        self, machine: Machine, workload: Workload, owner: ExitStack, scalar: float | None = None
+    ) -> None:
         self.machine, self.workload, self._owner = machine, workload, owner
         self._extents: Any = workload.extents
-        self._pitch = {
-            each.name: ceil_div(self._span(each) * each.itemsize, _ALIGNMENT) * _ALIGNMENT
+        self._scalar = _SCALAR if scalar is None else scalar
+        pitches = [
+            ceil_div(self._span(each) * each.itemsize, _ALIGNMENT) * _ALIGNMENT
             for each in workload.arrays
-        }
-        first = self._pitch[workload.arrays[0].name]
-        self.sets = min(ceil_div(machine.rotating_bytes, first), _MOST_SETS)
-        self._base = {n: machine.allocate(p * self.sets, owner) for n, p in self._pitch.items()}
+        ]
+        self.sets = min(ceil_div(machine.rotating_bytes, pitches[0]), _MOST_SETS)
+        self._base: dict[str, int] = {}
+        self._pitch: dict[str, int] = {}
+        for each, pitch in zip(workload.arrays, pitches, strict=True):
+            self._allocate(each.name, pitch)
         self._rows = self._sample_rows()
         inputs = {
-            each.name: _SCALAR if each.by_value else self._sample(each, self._fill(each))
+            each.name: self._scalar if each.by_value else self._sample(each, self._fill(each))
             for each in workload.inputs
         }
         axes = tuple(range(1, 1 + len(workload.reduced_dims)))
@@ -71,17 +75,21 @@ class Arrays:
         pairs = zip(self._extents, operand.strides, strict=True)
         return 1 + sum((extent - 1) * stride for extent, stride in pairs)
 
+    def _allocate(self, name: str, pitch: int) -> None:
+        self._base[name] = self.machine.allocate(pitch * self.sets, self._owner)
+        self._pitch[name] = pitch
+
     def _on_machine(self, array: Any) -> int:
         pointer = self.machine.allocate(array.nbytes, self._owner)
         self.machine.upload(pointer, array)
         return pointer
 
     def _fill(self, operand: Operand) -> Any:
-        """Gives the first set's elements."""
+        """Gives the pattern that its elements repeat."""
         pattern = _pattern(self.workload, operand, min(self._span(operand), _PERIOD))
         base, size = self._base[operand.name], self._pitch[operand.name] * self.sets
         self.machine.launch(SOURCE, "repeat", base, size, self._on_machine(pattern), pattern.nbytes)
-        return np.resize(pattern, self._span(operand))
+        return pattern
 
     def _sample_rows(self) -> tuple[Any, ...]:
         """The first row, the last, and some between, as an index for each kept dimension."""
@@ -92,30 +100,35 @@ class Arrays:
         rows = np.unique([0, *rows, workload.rows - 1])
         return np.unravel_index(rows, [self._extents[dim] for dim in workload.kept_dims])
 
-    def _sample(self, operand: Operand, elements: Any) -> Any:
+    def _sampled_offsets(self, operand: Operand) -> Any:
+        workload = self.workload
         strides: Any = operand.strides
-        bits = elements.view(f"u{operand.itemsize}")
-        whole = as_strided(bits, self._extents, [s * operand.itemsize for s in strides])
-        rows_first = whole.transpose(self.workload.kept_dims + self.workload.reduced_dims)
-        return rows_first[self._rows].view(elements.dtype)
-
-    def _prepare_gather(self) -> None:
-        workload, output = self.workload, self.workload.output
-        strides: Any = output.strides
         pairs = zip(self._rows, workload.kept_dims, strict=True)
         offsets: Any = sum(index * strides[dim] for index, dim in pairs)
-        for dim in workload.reduced_dims if workload.kind == "normalize" else ():
+        one_for_each_row = workload.kind == "reduce" and operand == workload.output
+        for dim in () if one_for_each_row else workload.reduced_dims:
             offsets = offsets[..., None] + np.arange(self._extents[dim]) * strides[dim]
+        return offsets
+
+    def _sample(self, operand: Operand, pattern: Any) -> Any:
+        return pattern[self._sampled_offsets(operand) % pattern.size]
+
+    def _prepare_gather(self) -> None:
+        output = self.workload.output
+        offsets = self._sampled_offsets(output)
         places = offsets.reshape(-1, 1) * output.itemsize + np.arange(output.itemsize)
         self._picked = np.zeros(offsets.size, numpy_dtype(output.dtype))
         self._places = self._on_machine(places.astype(np.int64))
         self._landing = self._on_machine(self._picked)
         self._flag = self._on_machine(np.zeros(1, np.uint8))
 
+    def pointer(self, name: str, index: int) -> int:
+        return self._base[name] + index * self._pitch[name]
+
     def values(self, index: int) -> list[Any]:
         """What a `BoundProgram` takes for one set, except for the workspace."""
         return [
-            _SCALAR if each.by_value else self._base[each.name] + index * self._pitch[each.name]
+            self._scalar if each.by_value else self.pointer(each.name, index)
             for each in (*self.workload.inputs, self.workload.output)
         ]
 
@@ -123,9 +136,16 @@ class Arrays:
         name = self.workload.output.name
         self.machine.launch(SOURCE, "poison", self._base[name], self._pitch[name])
 
+    def error(self) -> float:
+        """How far the first set's sample is from float64, as a share of the promised bound."""
+        out, picked = self._base[self.workload.output.name], self._picked
+        self.machine.launch(SOURCE, "gather", self._landing, out, self._places, picked.nbytes)
+        self.machine.download(picked, self._landing)
+        return reference.error_ratio(picked, *self._exact)
+
     def fault(self) -> str | None:
         """What is wrong with the first set's result, if anything."""
-        machine, workload, picked = self.machine, self.workload, self._picked
+        machine, workload = self.machine, self.workload
         out, found = self._base[workload.output.name], np.zeros(1, np.uint8)
         count: Any = workload.rows if workload.kind == "reduce" else math.prod(self._extents)
         machine.upload(self._flag, found)
@@ -133,7 +153,5 @@ class Arrays:
         machine.download(found, self._flag)
         if found[0]:
             return "it left part of its result unwritten"
-        machine.launch(SOURCE, "gather", self._landing, out, self._places, picked.nbytes)
-        machine.download(picked, self._landing)
-        error = reference.error_ratio(picked, *self._exact)
+        error = self.error()
         return None if error <= 1 else f"its error is {error:.3g} times the promised bound"

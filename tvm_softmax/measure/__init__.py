@@ -1,0 +1,1 @@
+"""Checking and cold timing, for the benchmark and the tuners alike. It imports no TVM."""
