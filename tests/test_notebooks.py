@@ -9,7 +9,8 @@ NOTEBOOKS = sorted(path for path in ROOT.glob("notebooks/*.ipynb") if "relay" no
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_draws(path):
+def test_it_runs_and_draws(path, monkeypatch):
+    monkeypatch.delenv("TVM_SOFTMAX_RECORDS")  # As for a user: the shipped records apply.
     notebook = runpy.run_path(str(ROOT / "tools/notebooks.py"))["execute"](path)
     assert "image/png" in str(notebook.cells)
 

@@ -35,8 +35,11 @@ def test_the_wheel(tmp_path):
     (packages,) = new.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     environment = os.environ | {"TVM_SOFTMAX_CACHE": str(tmp_path / "cache"), "PYTHONPATH": ""}
+    del environment["TVM_SOFTMAX_RECORDS"]
     options = {"cwd": tmp_path, "env": environment}
     assert str(new) in output_of(python, "-c", "import tvm_softmax; print(tvm_softmax)", **options)
+    explained = output_of(command, "explain", "--shape", "1x15x336x448", "--axis", 1, **options)
+    assert f"a record in {packages}" in explained
 
     def cached():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").rglob("*")}

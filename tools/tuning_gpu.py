@@ -244,8 +244,8 @@ class Campaign:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", metavar="OUT", type=Path)
-    parser.add_argument("--seconds", type=float, default=4, help="of tuning for each workload")
-    parser.add_argument("--limit", type=float, default=160, help="seconds for everything")
+    parser.add_argument("--seconds", type=float, default=10, help="of tuning for each workload")
+    parser.add_argument("--limit", type=float, default=390, help="seconds for everything")
     parser.add_argument("--only", nargs="+", choices=REFERENCE, metavar="NAME")
     parser.add_argument("--emulate", action="store_true", help="rehearse on small shapes")
     arguments = parser.parse_args()

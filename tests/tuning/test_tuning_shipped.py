@@ -1,6 +1,7 @@
 """The committed MetaSchedule logs."""
 
 import pytest
+from support import inputs_for, run_checked
 
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.devices import parse_device
@@ -8,10 +9,8 @@ from tvm_softmax.tuning import logs, records
 from tvm_softmax.tuning.task import ms, plan_of, s_tir
 
 FOLDER = records.SHIPPED / "metaschedule-sm_90"
-measured = pytest.mark.skipif(not FOLDER.exists(), reason="tools/tuning_gpu.py must make the logs")
 
 
-@measured
 def test_tvm_opens_them_and_sees_what_our_reader_does():
     database = ms.database.JSONDatabase(work_dir=str(FOLDER), allow_missing=False)
     seen = []
@@ -26,13 +25,25 @@ def test_tvm_opens_them_and_sees_what_our_reader_does():
     assert {key for key, _, _ in seen} == set(keys)
 
 
-@measured
 def test_every_reference_workload_gets_one_by_default(monkeypatch):
     monkeypatch.delenv(records.VARIABLE)
     for name, case in REFERENCE.items():
         _, origin = records.select(case.workload, parse_device("sm_90"))
         assert origin.startswith(f"a record in {FOLDER}"), name
         assert "NVIDIA" in origin
+
+
+@pytest.mark.parametrize("case", REFERENCE.values(), ids=REFERENCE)
+def test_a_shipped_plan_is_right_on_a_part_of_its_tensor(case):
+    plan, _ = records.select(case.workload, parse_device("sm_90"), FOLDER)
+
+    def limit(dim):
+        if dim in case.axis or not case.axis:
+            return 1 << 20
+        return 264 if dim == len(case.shape) - 1 else 3
+
+    shape = tuple(min(size, limit(dim)) for dim, size in enumerate(case.shape))
+    assert run_checked(case.op, inputs_for(case.op, shape, case.dtype), case.axis, plan) == plan
 
 
 def test_all_the_logs_together_are_small():
