@@ -5,10 +5,11 @@ from support import WAYS
 
 import tvm_softmax as ts
 from tvm_softmax import toolkit
-from tvm_softmax.bench.cases import WORKLOADS
+from tvm_softmax.bench.cases import WORKLOADS, BenchCase
 from tvm_softmax.devices import parse_device
-from tvm_softmax.plan import FAMILIES
+from tvm_softmax.plan import FAMILIES, Plan
 from tvm_softmax.runtime.call import planned
+from tvm_softmax.runtime.program import bind
 
 SHAPES = [("softmax", shape, {"axis": axis}) for _, shape, axis in WAYS.values()]
 SHAPES += [("softmax", (4096, 131072), {}), ("sigmoid", ("n",), {})]
@@ -31,6 +32,16 @@ def test_every_family_compiles(arch, dtype):
         assert toolkit.cubin(kernel.source, arch).startswith(b"\x7fELF")
         families.add(kernel._bound.plan.family)
     assert families == set(FAMILIES)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_full_packed_tile_does_not_spill(dtype):
+    workload = BenchCase("", "softmax", (477, 265, 552), (1,), dtype).workload
+    plan = Plan("spatial", 256, 4, 17, 8, 32, parts=2, packed=True)
+    (kernel,) = toolkit.resources(bind(workload, plan, "sm_90").program.source, "sm_90").values()
+    assert kernel.stack_bytes == 0
+    alone = bind(workload, Plan("spatial", 256, 4, 17, 16, 16, packed=True), "sm_75")
+    assert toolkit.cubin(alone.program.source, "sm_75")
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])

@@ -5,6 +5,8 @@ import pytest
 from support import WAYS, apply, assert_right, random, run_checked
 
 import tvm_softmax as ts
+from tvm_softmax.dtypes import numpy_dtype
+from tvm_softmax.plan import Plan
 
 INF, LARGEST = np.inf, np.finfo("float32").max
 
@@ -56,6 +58,24 @@ def test_special_rows_beside_clean_ones(way, op):
     _, shape, axis = WAYS[way]
     for x in spoiled_arrays(shape, axis, KINDS[:7] if op == "reduce_sum" else KINDS):
         assert_right(op, {"x": x}, apply(op, {"x": x}, axis), axis)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("plan", "shape"),
+    [
+        (Plan("spatial", 64, 4, 5, 2, 32, parts=4, packed=True), (2, 35, 132)),
+        (Plan("spatial", 64, 2, 9, 2, 32, repeat=2, packed=True), (2, 17, 130)),
+        (Plan("long-rows", 64, 8, 2, 64, parts=4, packed=True), (9, 3333)),
+    ],
+    ids=["cluster", "block", "peeled"],
+)
+def test_special_rows_where_the_maximum_is_of_packed_values(plan, shape, dtype):
+    for x in spoiled_arrays(shape, 1, [*KINDS[:6], "wide"]):
+        # All below zero, so that only -inf can start a maximum.
+        x = (x - 300).astype(numpy_dtype(dtype))
+        for op in ("softmax", "log_softmax"):
+            assert run_checked(op, {"x": x}, 1, plan) == plan
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

@@ -149,6 +149,10 @@ using __nv_bfloat162 = nv_bfloat162;
 #define __floats2half2_rn half2
 #define __floats2bfloat162_rn nv_bfloat162
 inline half __ushort_as_half(unsigned short bits) { return same_bits<half>(bits); }
+template <int Fraction>
+inline Float16Pair<Fraction> __hmax2(Float16Pair<Fraction> a, Float16Pair<Fraction> b) {
+  return {fmaxf(a.x, b.x), fmaxf(a.y, b.y)};
+}
 template <class T> inline bool __hgt(T a, T b) { return a > b; }
 template <class T> inline bool __hlt(T a, T b) { return a < b; }
 #define NARROW(name, f) template <int N> inline Float16<N> name(Float16<N> x) { return f(x); }

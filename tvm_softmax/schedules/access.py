@@ -40,6 +40,18 @@ class Piece:
     place: Callable[[str], Place]
 
 
+@dataclass(frozen=True)
+class Held:
+    """An operand in registers: (repeat, item, lane) -> its value in the compute type."""
+
+    value: Stage
+    # For 16-bit values that came two to a word: (repeat, item, lane) -> that lane's word.
+    word: Stage | None = None
+
+    def __call__(self, *indices: Expr) -> Expr:
+        return self.value(*indices)
+
+
 def _unit(place: Place) -> tuple[str, int]:
     """The type that accesses are made of, and how many elements it holds."""
     itemsize = ITEMSIZE[place.dtype]
@@ -47,6 +59,12 @@ def _unit(place: Place) -> tuple[str, int]:
         return place.dtype, 1
     size = min(4, itemsize * place.width)
     return f"uint{8 * size}", size // itemsize
+
+
+def constant_unit(value: float, dtype: str, unit: str) -> Expr:
+    """A `unit` whose elements of `dtype` are all `value`."""
+    elements = np.full(np.dtype(unit).itemsize // ITEMSIZE[dtype], value, numpy_dtype(dtype))
+    return tirx.const(elements.view(unit).item(), unit)
 
 
 def _units(stages: Stages, piece: Piece, place: Place) -> tuple[tuple[int, ...], Stage]:
@@ -75,16 +93,12 @@ def load(
     compute_dtype: str,
     absent: float = 0,
     packed: bool = False,
-) -> Stage:
-    """(repeat, item, lane) -> the operand's value in the compute type, or `absent` past its end.
-
-    With `packed`, each use of a 16-bit value widens it anew.
-    """
+) -> Held:
+    """Past its end the operand reads as `absent`. With `packed`, each use widens a value anew."""
     place = piece.place(name)
     dtype, per_unit = _unit(place)
     shape, unit_at = _units(stages, piece, place)
-    bits = np.full(per_unit, absent, numpy_dtype(place.dtype)).view(dtype)
-    filler = tirx.const(bits.item(), dtype)
+    filler = constant_unit(absent, place.dtype, dtype)
     exists = place.exists or piece.exists
     units = stages.compute(
         name,
@@ -93,8 +107,11 @@ def load(
         vectorized=shape[-1] > 1,
     )
 
+    def unit_of(repeat: Expr, item: Expr, lane: Expr) -> Expr:
+        return units(item, repeat, lane // place.width, lane % place.width // per_unit)
+
     def value(repeat: Expr, item: Expr, lane: Expr) -> Expr:
-        unit = units(item, repeat, lane // place.width, lane % place.width // per_unit)
+        unit = unit_of(repeat, item, lane)
         if place.dtype == "bool":
             byte = tirx.const(255, "uint32") << (lane % per_unit * 8).astype("uint32")
             return tirx.NE(unit.astype("uint32") & byte, tirx.const(0, "uint32"))
@@ -102,7 +119,7 @@ def load(
             unit = intrinsics.widen(place.dtype, unit, lane % per_unit, anew=packed)
         return unit.astype(compute_dtype)
 
-    return value
+    return Held(value, unit_of if ITEMSIZE[place.dtype] == per_unit == 2 else None)
 
 
 def store(stages: Stages, piece: Piece, name: str, value: Stage) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tvm import tirx
+from tvm import te, tirx
 
 from ..ops.forms import Expr, Totals
 from . import access, intrinsics, totals
-from .access import ElementInputs, Piece
+from .access import ElementInputs, Held, Piece
 from .stages import Stage
 from .tile import Tile
 
@@ -18,7 +19,7 @@ class Loaded(NamedTuple):
     """A piece in registers. Its stages are indexed by (repeat, item, lane)."""
 
     piece: Piece
-    inputs: Mapping[str, Stage]
+    inputs: Mapping[str, Held]
     element: Sequence[Stage]
 
 
@@ -49,13 +50,13 @@ def _free_padding(tile: Tile) -> tuple[dict[str, float], set[int]]:
     return absent, padded
 
 
-def _load_inputs(tile: Tile, piece: Piece, absent: Mapping[str, float]) -> dict[str, Stage]:
-    inputs: dict[str, Stage] = {}
+def _load_inputs(tile: Tile, piece: Piece, absent: Mapping[str, float]) -> dict[str, Held]:
+    inputs = {}
     dtype = tile.workload.compute_dtype
     for operand in tile.workload.inputs:
         name = operand.name
         if operand.by_value:
-            inputs[name] = lambda *_, name=name: tile.job.scalars[name]
+            inputs[name] = Held(lambda *_, name=name: tile.job.scalars[name])
         else:
             filler = absent.get(name, 0)
             inputs[name] = access.load(tile.stages, piece, name, dtype, filler, tile.plan.packed)
@@ -83,8 +84,39 @@ def _elements(
 
 
 def reduce(tile: Tile, loaded: Sequence[Loaded], reach: totals.Reach) -> list[Stage]:
-    sources = [totals.of_elements(tile, each.piece, each.element) for each in loaded]
+    sources = [
+        totals.of_elements(tile, each.piece.shape, each.element)._replace(peaks=_peaks(tile, each))
+        for each in loaded
+    ]
     return totals.reduce_rows(tile, sources, reach)
+
+
+def _peaks(tile: Tile, loaded: Loaded) -> totals.Source | None:
+    """The largest of each lane's items, where packed logits can be compared as they are.
+
+    That halves the comparisons. It also leaves the assembler no widened values to keep for the
+    sum, which it would spill.
+    """
+    absent, _ = _free_padding(tile)
+    if not (tile.plan.packed and tile.job.form.padding == (absent.get("x"),) == (-math.inf,)):
+        return None
+    word, dtype = loaded.inputs["x"].word, tile.operands["x"].dtype
+    if word is None:
+        return None
+    repeats, items, lanes = loaded.piece.shape
+    lowest = access.constant_unit(-math.inf, dtype, "uint32")
+    larger = te.comm_reducer(
+        lambda first, second: intrinsics.larger_halves(dtype, first, second), lambda _: lowest
+    )
+    pairs = tile.stages.reduce(
+        "peak", (repeats, lanes // 2), (items,), larger, lambda r, n, item: word(r, item, 2 * n)
+    )
+
+    def peak(repeat: Expr, _: Expr, lane: Expr) -> Expr:
+        value = intrinsics.widen(dtype, pairs(repeat, lane // 2), lane % 2)
+        return value.astype(tile.workload.compute_dtype)
+
+    return totals.of_elements(tile, (repeats, 1, lanes), [peak])
 
 
 def finish(tile: Tile, row: Sequence[Stage], part: Sequence[Stage] | None = None) -> list[Stage]:

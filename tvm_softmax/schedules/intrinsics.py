@@ -83,6 +83,14 @@ def narrow(dtype: str, low: Expr, high: Expr) -> Expr:
     return _call("uint32", f"ts_to_{dtype}", "float low, float high", body, low, high, head=head)
 
 
+def larger_halves(dtype: str, first: Expr, second: Expr) -> Expr:
+    """The maximum of the low halves, and of the high. As in `max`, a NaN loses to a number."""
+    head, pair = (_FP16, "half2") if dtype == "float16" else (_BF16, "nv_bfloat162")
+    body = f"auto pair = __hmax2(*({pair}*)&a, *({pair}*)&b);\nreturn *(unsigned*)&pair;"
+    name = f"ts_max_{dtype}x2"
+    return _call("uint32", name, "unsigned a, unsigned b", body, first, second, head=head)
+
+
 def exact_constant(constant: tirx.FloatImm) -> Expr:
     """TVM prints a float64 with 15 decimals, which turns 1e-20 into 0. Those go as their bits."""
     value = constant.value

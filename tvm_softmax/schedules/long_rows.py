@@ -103,7 +103,9 @@ def one_kernel(tile: Tile) -> None:
     elif tile.warps == 1 and geometry.straddles(tile.workload, VECTOR_BYTES):
         tile.stages.barrier()  # Only for speed: warps that share a sector then write it together.
     if loaded:
-        core.write(tile, loaded, core.finish(tile, row, own if tile.parts > 1 else None))
+        # The block's own totals let the sum's exponentials be kept, which packing has no room for.
+        kept = own if tile.parts > 1 and not tile.plan.packed else None
+        core.write(tile, loaded, core.finish(tile, row, kept))
     else:
         stream_results(tile, core.finish(tile, row))
     if tile.parts > 1:

@@ -10,7 +10,6 @@ from tvm import te
 
 from ..ops.forms import Expr, Reduction, Values
 from . import intrinsics
-from .access import Piece
 from .stages import Stage
 from .tile import Tile
 
@@ -24,10 +23,12 @@ class Source(NamedTuple):
     extents: tuple[int, ...]
     # (reduction, earlier totals, repeat, position lane, *indices within `extents`) -> term
     term: Callable[..., Expr]
+    # Fewer terms that have the same maximum.
+    peaks: Source | None = None
 
 
-def of_elements(tile: Tile, piece: Piece, element: Sequence[Stage]) -> Source:
-    _, items, lanes = piece.shape
+def of_elements(tile: Tile, shape: tuple[int, int, int], element: Sequence[Stage]) -> Source:
+    _, items, lanes = shape
     position_lanes = tile.totals_shape[1]
 
     def term(reduction: Reduction, earlier: Values, *indices: Expr) -> Expr:
@@ -69,6 +70,9 @@ def reduce_lanes(
 def _in_thread(
     tile: Tile, reduction: Reduction, shape: Shape, source: Source, earlier: Sequence[Stage]
 ) -> Stage:
+    if reduction.kind == "max":
+        source = source.peaks or source
+
     def term(*indices: Expr) -> Expr:
         return source.term(reduction, [total(*indices[:2]) for total in earlier], *indices)
 
