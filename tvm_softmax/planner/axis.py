@@ -5,24 +5,16 @@ from __future__ import annotations
 from .. import plan as geometry
 from ..plan import WARP, Plan
 from ..sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from ..space import (
-    can_stage,
-    items_for,
-    widest_vector,
-)
+from ..space import can_stage, items_for, widest_vector
 from ..workload import VECTOR_BYTES
-from .problem import (
-    BLOCK,
-    DATA_REGISTERS,
-    DRAM_BURST_BYTES,
-    SMALL_BLOCK,
-    Problem,
-)
+from .problem import BLOCK, DATA_REGISTERS, SMALL_BLOCK, Problem
 from .sharing import doubled, spread, streamed
 
 # Up to these, in elements, shared memory costs less than idle lanes and partial sectors do.
 _LONGEST_SHORT_ROW, _LARGEST_SLAB = 128, 512
 _STAGED_REGISTERS = 24
+# By the elements of one load.
+_SHORTEST_DIRECT_16_BIT_AXIS = {1: 10, 2: 4, 4: 2}
 
 
 def short_rows(problem: Problem) -> Plan | None:
@@ -32,9 +24,9 @@ def short_rows(problem: Problem) -> Plan | None:
     length, inner = problem.length, problem.guess(workload.inner)
     vector = widest_vector(workload, through_shared=True)
     if workload.is_spatial:
-        narrow = inner * problem.itemsize < DRAM_BURST_BYTES and length * inner <= _LARGEST_SLAB
+        narrow = problem.is_narrow and length * inner <= _LARGEST_SLAB
         odd = geometry.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP and length <= WARP
-        if not (narrow or odd):
+        if not (narrow or odd) or _is_better_direct(problem, inner):
             return None
     else:
         longest = _LONGEST_SHORT_ROW // (2 if problem.itemsize == 2 else 1)
@@ -55,6 +47,16 @@ def short_rows(problem: Problem) -> Plan | None:
     if plan and problem.underfills(plan):
         return holding(problem.elements_in(DATA_REGISTERS // 8)) or plan
     return plan
+
+
+def _is_better_direct(problem: Problem, inner: int) -> bool:
+    """Whether a slab would meet bank conflicts, or too many two-byte accesses, in shared memory."""
+    if problem.itemsize == 2:
+        vector = min(widest_vector(problem.workload), 4)
+        if vector == 1 and inner < 4 and problem.workload.kind == "reduce":
+            return False
+        return problem.length >= _SHORTEST_DIRECT_16_BIT_AXIS[vector]
+    return inner == ceil_power_of_two(inner) and problem.length % 4 == 0
 
 
 def rows(problem: Problem) -> Plan:

@@ -43,6 +43,11 @@ class Problem:
     def itemsize(self) -> int:
         return geometry.anchor(self.workload).itemsize
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether all the positions of a spatial workload make less than one burst of memory."""
+        return self.guess(self.workload.inner) * self.itemsize < DRAM_BURST_BYTES
+
     def elements_in(self, registers: int) -> int:
         return max(registers // registers_per_element(self.workload), 1)
 

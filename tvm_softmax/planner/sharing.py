@@ -27,9 +27,7 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
     elements for each thread, or gives None if `blocks`, or the largest cluster, are too few."""
     workload, largest, whole = problem.workload, problem.device.largest_cluster, plan.items
     most = problem.elements_in(DATA_REGISTERS)
-    # Before sm_80, conversions take the registers that packing saves.
-    packs = can_pack(workload, plan.vector) and problem.device.capability >= 80
-    packs &= not problem.plain
+    packs = _packs(problem, plan)
     # One item more costs less than twice the blocks, each half empty.
     items = max(wanted // (plan.vector * plan.repeat), 1) + (packs and wanted == most)
     parts = ceil_power_of_two(ceil_div(whole, items))
@@ -43,9 +41,21 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
     plan = replace(plan, family=family, items=ceil_div(whole, parts), parts=parts)
     if plan.elements > max(most * (2 if packs else 1), plan.vector):
         return None
-    # Tiles of positions need more registers beside their data than rows do.
-    crowded = plan.elements > (most // 2 if workload.is_spatial else most)
-    return replace(plan, packed=packs and crowded)
+    return packed_if_crowded(problem, plan)
+
+
+def _packs(problem: Problem, plan: Plan) -> bool:
+    # Before sm_80, conversions take the registers that packing saves.
+    is_able = problem.device.capability >= 80 and not problem.plain
+    return is_able and can_pack(problem.workload, plan.vector)
+
+
+def packed_if_crowded(problem: Problem, plan: Plan) -> Plan:
+    room = problem.elements_in(DATA_REGISTERS)
+    if problem.workload.is_spatial:
+        # Tiles of positions need more registers beside their data than rows do.
+        room = room * (3 if plan.repeat > 1 else 4) // 8
+    return replace(plan, packed=_packs(problem, plan) and plan.elements > room)
 
 
 def doubled(plan: Plan) -> Plan:
@@ -54,13 +64,20 @@ def doubled(plan: Plan) -> Plan:
     return replace(plan, threads=threads, axis_threads=along, items=ceil_div(plan.items, 2))
 
 
-def streamed(problem: Problem, plan: Plan) -> Plan:
+def streamed(
+    problem: Problem, plan: Plan, held: int = DATA_REGISTERS // 2, resident: int = RESIDENT_BLOCKS
+) -> Plan:
+    """Each step fills `held` registers, and up to `resident` blocks share a multiprocessor."""
     workload, device = problem.workload, problem.device
-    items = max(problem.elements_in(DATA_REGISTERS // 2) // (plan.vector * plan.repeat), 1)
+    items = max(problem.elements_in(held) // (plan.vector * plan.repeat), 1)
     if not workload.is_spatial and workload.kind != "reduce" and problem.underfills(plan, 1 / 32):
         items = min(items, 4)
     steps = ceil_div(plan.items, items)
-    to_fill = floor_power_of_two(RESIDENT_BLOCKS * device.multiprocessors // problem.blocks(plan))
+
+    def filling(each: int) -> int:
+        return floor_power_of_two(each * device.multiprocessors // problem.blocks(plan))
+
+    to_fill = filling(resident)
     busy = not (workload.symbols or problem.underfills(plan, 1.5))
     if busy and workload.kind == "reduce" and not workload.is_spatial:
         to_fill = 1  # Combining parts would cost more than it gains.
@@ -69,7 +86,7 @@ def streamed(problem: Problem, plan: Plan) -> Plan:
     # In the second kernel every block combines all the parts. Too few blocks is the greater evil.
     positions = plan.repeat * geometry.position_lanes(workload, plan)
     cheap = max((16 if workload.kind == "reduce" else 8) // positions, 1) * plan.axis_threads
-    parts = min(parts, max(cheap, min(to_fill // 2, 4 * cheap)))
+    parts = min(parts, max(cheap, min(filling(RESIDENT_BLOCKS // 2), 4 * cheap)))
     parts = max(parts, ceil_power_of_two(ceil_div(steps, MOST_STEPS)))
     parts = min(parts, MOST_PARTIALS_PER_THREAD * plan.axis_threads)
     # A cluster saves a sum its second launch.
