@@ -1,5 +1,7 @@
 """What the pipeline takes, fuses and leaves."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,8 +16,11 @@ from tvm.s_tir import dlight
 
 import tvm_softmax as ts
 from tvm_softmax import reference
+from tvm_softmax.planner import choose
+from tvm_softmax.relax.export import cuda_source
 from tvm_softmax.relax.rule import SCHEDULE
 from tvm_softmax.relax.workloads import workloads_of
+from tvm_softmax.runtime import gpu
 from tvm_softmax.workload import dense, describe
 
 F32 = "float32"
@@ -202,6 +207,15 @@ def test_a_model_gets_the_workload_and_the_plan_of_the_eager_function():
     assert workloads_of(module) == [describe("softmax", {"x": dense(shape, F32)}, 1)[0]]
     words = ts.relax.pipeline(target())(module)["softmax"].attrs[SCHEDULE]
     assert words.partition(": ")[2] in repr(ts.build("softmax", shape, axis=1))
+
+
+def test_a_static_tile_with_repeats_is_right_and_keeps_a_test_around_its_stores():
+    x = normal(8, 9, 70_001)
+    module = module_of(lambda x: op.nn.softmax(x, 1), (x.shape, F32))
+    assert choose(*workloads_of(module), gpu.default_device()).repeat > 1
+    library = tvm.compile(module, target(), relax_pipeline=ts.relax.pipeline(target())).mod
+    assert re.search(r"has_row.* = .*ts_true_at_run_time\(\)", cuda_source(library))
+    assert reference.check("softmax", {"x": x}, Built(module)(x), 1) <= 1
 
 
 def test_a_bad_target_or_folder_of_records_is_refused(tmp_path):

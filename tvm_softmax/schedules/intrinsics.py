@@ -138,6 +138,11 @@ def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return _call(dtype, f"ts_select_{dtype}", parameters, body, condition, chosen, otherwise)
 
 
+def true_at_run_time() -> Expr:
+    """A condition that always holds, although neither TVM nor the assembler can tell."""
+    return _call("bool", "ts_true_at_run_time", "", "return blockIdx.x < gridDim.x;")
+
+
 def across_lanes(reduction: Reduction, value: Expr, stride: int, count: int) -> Expr:
     """Reduces over `count` lanes of a warp that lie `stride` apart; all of them get the result.
 

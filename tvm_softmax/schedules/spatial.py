@@ -7,6 +7,7 @@ from tvm import te, tirx
 from .. import plan as geometry
 from ..ops.forms import Expr
 from ..sizes import product
+from . import intrinsics
 from .access import Piece
 from .stages import Stage, Stages
 from .tile import Job, Tile
@@ -36,6 +37,10 @@ class SpatialTile(Tile):
         *outer, inner = (self.workload.extents[dim] for dim in self.workload.kept_dims)
         index, position = self._outer_and_position(repeat)
         inside = te.all(index < self.job.size(product(outer)), position < self.job.size(inner))
+        if self.plan.repeat > 1 and not self.workload.symbols:
+            # With no test around the stores, the assembler finishes one repeat before it loads the
+            # next. Neighbouring sectors then move far apart in time, which can add 60%.
+            inside = te.all(inside, intrinsics.true_at_run_time())
         return inside.astype("int32")
 
     def coordinates(self, repeat: Expr) -> list[Expr]:
