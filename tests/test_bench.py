@@ -15,6 +15,7 @@ from tvm_softmax.cli import main
 from tvm_softmax.devices import parse_device
 from tvm_softmax.dtypes import ITEMSIZE
 from tvm_softmax.measure.machines import process_machine
+from tvm_softmax.measure.timing import Timer
 from tvm_softmax.plan import FAMILIES
 from tvm_softmax.planner import choose
 from tvm_softmax.runtime import gpu
@@ -97,6 +98,12 @@ def test_a_case_is_checked_and_leaves_room_for_the_copy(name):
             assert buffers.fault()
             machine.run(planned(case.workload, machine.device), buffers.values(0))
             assert buffers.fault() is None
+
+
+def test_one_pause_does_not_set_a_slow_launchs_time():
+    timer, microseconds = Timer(None), iter([9000, 50_000, 4000])
+    timer.elapsed = lambda start: next(microseconds)
+    assert timer.time(lambda index: None, sets=2) == 4000
 
 
 @pytest.mark.gpu

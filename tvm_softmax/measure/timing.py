@@ -73,6 +73,9 @@ class Timer:
         self.elapsed(lambda: work(0))
         once = self.elapsed(lambda: work(1 % sets))
         if once > _SLOW_MICROSECONDS:
+            # A pause on the host would pass for a slow launch.
+            once = min(once, self.elapsed(lambda: work(2 % sets)))
+        if once > _SLOW_MICROSECONDS:
             return once
         rounds = max(min(math.ceil(_GRAPH_MICROSECONDS / once / sets), _MOST_LAUNCHES // sets), 1)
         with (capture or self.capture)(lambda i: work(i % sets), rounds * sets) as replay:
