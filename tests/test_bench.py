@@ -10,10 +10,12 @@ from tvm_softmax.bench import plots
 from tvm_softmax.bench.buffers import Buffers, byte_size
 from tvm_softmax.bench.cases import WORKLOADS
 from tvm_softmax.bench.results import OURS, Results, Row
+from tvm_softmax.bench.run import time_program
 from tvm_softmax.bench.sweep import sweep_cases
 from tvm_softmax.cli import main
 from tvm_softmax.devices import parse_device
 from tvm_softmax.dtypes import ITEMSIZE
+from tvm_softmax.errors import DeviceError
 from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.measure.timing import Timer
 from tvm_softmax.plan import FAMILIES
@@ -98,6 +100,20 @@ def test_a_case_is_checked_and_leaves_room_for_the_copy(name):
             assert buffers.fault()
             machine.run(planned(case.workload, machine.device), buffers.values(0))
             assert buffers.fault() is None
+
+
+def test_a_program_is_timed_only_if_it_is_right():
+    case = replace(WORKLOADS["rows-4096"], shape=(300, 512))
+    machine = process_machine(emulate=not gpu.count())
+    with ExitStack() as owner:
+        buffers = Buffers(machine, case, owner)
+        assert buffers._picked.size == 300 * 512
+        time, error = time_program(buffers, planned(case.workload, machine.device))
+        assert time > 0
+        assert 0 < error <= 1
+        wrong = planned(replace(case, op="log_softmax").workload, machine.device)
+        with pytest.raises(DeviceError, match="rows-4096 is wrong"):
+            time_program(buffers, wrong)
 
 
 def test_one_pause_does_not_set_a_slow_launchs_time():

@@ -69,7 +69,7 @@ def time_inside(timer: Timer, folder: Path, name: str) -> Row:
     case = REFERENCE[name]
     row: Row = {"input": f"{case.shape_text} {case.dtype}"}
     with gpu_buffers(timer, case) as buffers:
-        row["alone_us"], _ = time_program(timer, buffers, planned(case.workload, timer.gpu.device))
+        row["alone_us"], _ = time_program(buffers, planned(case.workload, timer.gpu.device))
         pointers = [[buffers.pointer(n, i) for n in ("x", "out")] for i in range(buffers.sets)]
         arrays = [
             [tvm_ffi.from_dlpack(Borrowed(pointer, case.shape, case.dtype)) for pointer in pair]

@@ -21,6 +21,9 @@ def byte_size(layout: Any) -> int:
 class Buffers(Arrays):
     """The array "spare" is as large as the first input, for the copy to write."""
 
+    # A case is checked once, not in every trial.
+    checked_elements = 1 << 19
+
     def __init__(self, machine: Machine, case: BenchCase, owner: ExitStack) -> None:
         super().__init__(machine, case.workload, owner, case.scale)
         self.case = case

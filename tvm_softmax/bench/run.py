@@ -15,7 +15,7 @@ from tqdm import tqdm
 from .. import toolkit
 from ..devices import Device
 from ..errors import DeviceError
-from ..measure.timing import Timer
+from ..measure.timing import REPLAYS, Timer
 from ..runtime import gpu
 from ..runtime.call import planned
 from ..runtime.program import BoundProgram, bind
@@ -59,28 +59,23 @@ def _compile_ahead(
             job.result()
 
 
-def time_program(timer: Timer, buffers: Buffers, program: BoundProgram) -> tuple[float, float]:
+def time_program(buffers: Buffers, program: BoundProgram) -> tuple[float, float]:
     """The microseconds that `program` takes, and its error as a share of the promised bound."""
-    with timer.gpu.memory(program.workspace_bytes) as workspace:
-
-        def work(index: int) -> None:
-            program.run_on_gpu(0, [*buffers.values(index), workspace], timer.stream)
-
-        buffers.poison_output()
-        timer.elapsed(lambda: work(0))
-        if fault := buffers.fault():
-            raise DeviceError(f"{buffers.case.name} is wrong with {program.plan}: {fault}")
-        error = buffers.error()
-        return timer.time(work, buffers.sets), error
+    buffers.poison_output()
+    buffers.machine.run(program, buffers.values(0))
+    if fault := buffers.fault():
+        raise DeviceError(f"{buffers.case.name} is wrong with {program.plan}: {fault}")
+    error = buffers.error()
+    return 1e6 * buffers.machine.seconds(program, buffers.values, buffers.sets, REPLAYS), error
 
 
-def _time_tuned(timer: Timer, buffers: Buffers, records: Records) -> dict[str, float]:
+def _time_tuned(buffers: Buffers, records: Records) -> dict[str, float]:
     """A further column, for a case that has a record."""
-    case, device = buffers.case, timer.gpu.device
+    case, device = buffers.case, buffers.machine.device
     plan, origin = select(case.workload, device, records)
     if origin.startswith(PLANNER):
         return {}
-    time, _ = time_program(timer, buffers, bind(case.workload, plan, device.arch))
+    time, _ = time_program(buffers, bind(case.workload, plan, device.arch))
     return {TUNED: time}
 
 
@@ -88,8 +83,8 @@ def _measure_case(timer: Timer, case: BenchCase, peers: Sequence[str], records: 
     program = planned(case.workload, timer.gpu.device, records=False)
     failures = {}
     with gpu_buffers(timer, case) as buffers:
-        ours, error = time_program(timer, buffers, program)
-        times = {OURS: ours, **_time_tuned(timer, buffers, records)}
+        ours, error = time_program(buffers, program)
+        times = {OURS: ours, **_time_tuned(buffers, records)}
         times |= time_baselines(timer, buffers)
         for peer in peers:
             try:

@@ -23,7 +23,6 @@ _MOST_SETS = 1000
 _ALIGNMENT = 512
 # Prime, so that the repeats line up with no shape.
 _PERIOD = 262_139
-_CHECKED_ELEMENTS = 1 << 15
 # A reduction's result is small, so many more of its rows can be checked.
 _SUMMED_ELEMENTS = 1 << 22
 _SCALAR = 0.5
@@ -46,6 +45,8 @@ def _pattern(workload: Any, operand: Operand, count: int) -> Any:
 
 class Arrays:
     """Rotating sets of inputs and outputs. They are freed with `owner`."""
+
+    checked_elements = 1 << 15
 
     def __init__(
         self, machine: Machine, workload: Workload, owner: ExitStack, scalar: float | None = None
@@ -94,8 +95,8 @@ class Arrays:
     def _sample_rows(self) -> tuple[Any, ...]:
         """The first row, the last, and some between, as an index for each kept dimension."""
         workload: Any = self.workload
-        elements = _SUMMED_ELEMENTS if workload.kind == "reduce" else _CHECKED_ELEMENTS
-        count = min(max(elements // workload.length, 2), workload.rows, _CHECKED_ELEMENTS)
+        elements = _SUMMED_ELEMENTS if workload.kind == "reduce" else self.checked_elements
+        count = min(max(elements // workload.length, 2), workload.rows, self.checked_elements)
         rows = np.random.default_rng(0).choice(workload.rows, count, replace=False)
         rows = np.unique([0, *rows, workload.rows - 1])
         return np.unravel_index(rows, [self._extents[dim] for dim in workload.kept_dims])

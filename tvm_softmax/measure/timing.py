@@ -14,6 +14,7 @@ from ..runtime.gpu import Gpu, checked
 Work = Callable[[int], object]
 # (work, how many sets to run it on) -> a function that replays all that on the timer's stream.
 Capture = Callable[[Work, int], Any]
+REPLAYS = 7
 _GRAPH_MICROSECONDS = 2000
 _MOST_LAUNCHES = 1000
 # Beyond this a launch is timed alone: neither launch gaps nor the cache matter.
@@ -67,7 +68,7 @@ class Timer:
             cuda.cuGraphDestroy(graph)
 
     def time(
-        self, work: Work, sets: int, capture: Capture | None = None, replays: int = 7
+        self, work: Work, sets: int, capture: Capture | None = None, replays: int = REPLAYS
     ) -> float:
         """The median microseconds of `work(set)`, which must run on `stream`."""
         self.elapsed(lambda: work(0))
