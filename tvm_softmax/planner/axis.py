@@ -52,7 +52,7 @@ def short_rows(problem: Problem) -> Plan | None:
 def _is_better_direct(problem: Problem, inner: int) -> bool:
     """Whether a slab would meet bank conflicts, or too many two-byte accesses, in shared memory."""
     if problem.itemsize == 2:
-        vector = min(widest_vector(problem.workload), 4)
+        vector = problem.position_vector
         if vector == 1 and inner < 4 and problem.workload.kind == "reduce":
             return False
         return problem.length >= _SHORTEST_DIRECT_16_BIT_AXIS[vector]

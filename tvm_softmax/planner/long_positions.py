@@ -37,13 +37,14 @@ def wide_pairs(problem: Problem) -> Plan | None:
     if problem.length > longest or problem.underfills(wide):
         return None
     plan = spread(problem, wide, problem.elements_in(DATA_REGISTERS // 2), PORTABLE_CLUSTER)
-    fits = plan and plan.elements <= problem.elements_in(DATA_REGISTERS)
-    return plan if plan and fits and plan.packed and plan.parts > 1 else None
+    if plan is None or plan.elements > problem.elements_in(DATA_REGISTERS):
+        return None
+    return plan if plan.packed and plan.parts > 1 else None
 
 
 def shared(problem: Problem) -> Iterator[Plan | None]:
     """Tiles whose axis a cluster holds, best first. None stands for one that it is too long for."""
-    vector = min(widest_vector(problem.workload), 4)
+    vector = problem.position_vector
     inner = problem.workload.inner
     # A tile of all the positions, with no lane idle, is one run of memory.
     is_run = problem.is_narrow and isinstance(inner, int) and inner == ceil_power_of_two(inner)
@@ -85,8 +86,7 @@ def streamed_positions(problem: Problem) -> Plan:
         # A tile that also writes needs to be wide; one that only reads does not.
         width = LINE_BYTES if sums else TILE_BYTES[0]
         return streamed(problem, tile_of(problem, widest_vector(workload), width))
-    # Each position in a thread costs registers for its own totals.
-    vector = min(widest_vector(workload), 4)
+    vector = problem.position_vector
     is_full = vector * problem.itemsize == VECTOR_BYTES
     tile = tile_of(problem, vector, LINE_BYTES * (2 if sums and is_full else 1))
     held, tile = DATA_REGISTERS // 2 // tile.repeat, replace(tile, repeat=1)
@@ -95,8 +95,8 @@ def streamed_positions(problem: Problem) -> Plan:
         return streamed(problem, tile, held, resident=4 if is_full else 6)
     plan = streamed(problem, tile, held)
     # The parts are combined only once, so there can be enough for several waves of blocks.
-    filling = 3 * RESIDENT_BLOCKS * problem.device.multiprocessors // problem.blocks(plan)
-    combined = min(DATA_REGISTERS // (plan.vector * plan.repeat), MOST_PARTIALS_PER_THREAD)
+    filling = problem.parts_to_fill(plan, 3 * RESIDENT_BLOCKS)
+    combined = min(DATA_REGISTERS // vector, MOST_PARTIALS_PER_THREAD)
     parts = min(filling, tile.items // (2 * plan.items), combined * plan.axis_threads)
     return replace(
         plan, family="split", flat=True, parts=max(floor_power_of_two(parts), plan.parts, 2)

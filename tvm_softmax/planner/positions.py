@@ -40,7 +40,7 @@ def _narrow_slab(problem: Problem) -> Plan | None:
     if problem.workload.symbols or not problem.is_narrow:
         return None
     length, held = problem.length, problem.elements_in(_DATA_REGISTERS_OF_A_NARROW_SLAB)
-    tile = tile_of(problem, min(widest_vector(problem.workload), 4), LINE_BYTES)
+    tile = tile_of(problem, problem.position_vector, LINE_BYTES)
     elements = length * tile.vector
     positions = max(problem.guess(problem.workload.inner), 1)
     to_cover = ceil_div(SECTOR_BYTES, positions * problem.itemsize)
@@ -65,7 +65,7 @@ def _in_one_block(problem: Problem) -> Plan | None:
     if is_full and length * vector > held and length * vector // 2 <= alone:
         vector, held = vector // 2, alone  # One thread then holds the axis, and needs no barrier.
     elif length * vector > held:
-        vector = min(vector, 4)  # Each position in a thread costs its own shuffles.
+        vector = problem.position_vector
     most = max(held, vector)
     if geometry.straddles(workload, VECTOR_BYTES):
         held = problem.elements_in(_DATA_REGISTERS_OF_NARROW_LOADS)

@@ -8,7 +8,8 @@ from .. import plan as geometry
 from ..devices import Device
 from ..plan import Plan
 from ..registers import registers_per_element
-from ..sizes import Size, evaluate
+from ..sizes import Size, evaluate, floor_power_of_two
+from ..space import widest_vector
 from ..workload import Workload
 
 # Blocks of this many threads, each with this much data, run three to a multiprocessor: one can load
@@ -48,11 +49,20 @@ class Problem:
         """Whether all the positions of a spatial workload make less than one burst of memory."""
         return self.guess(self.workload.inner) * self.itemsize < DRAM_BURST_BYTES
 
+    @property
+    def position_vector(self) -> int:
+        """Each position in a thread costs its own totals and shuffles, so it takes few."""
+        return min(widest_vector(self.workload), 4)
+
     def elements_in(self, registers: int) -> int:
         return max(registers // registers_per_element(self.workload), 1)
 
     def blocks(self, plan: Plan) -> int:
         return max(geometry.row_blocks(self.workload, plan, self.typical), 1)
+
+    def parts_to_fill(self, plan: Plan, each: int) -> int:
+        """Into how many parts rows can be cut before a multiprocessor has over `each` blocks."""
+        return floor_power_of_two(each * self.device.multiprocessors // self.blocks(plan))
 
     def underfills(self, plan: Plan, each: float = 2) -> bool:
         """Whether a multiprocessor gets fewer than `each` blocks, so that latency sets the time."""

@@ -34,8 +34,7 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
     if wanted < most and plan.elements <= most * PORTABLE_CLUSTER:
         parts = min(parts, PORTABLE_CLUSTER)  # Larger clusters are slow to find room for.
     if plan.threads >= BLOCK and whole > 4:
-        idle = problem.device.multiprocessors // problem.blocks(plan)
-        parts = max(parts, min(floor_power_of_two(idle), floor_power_of_two(whole // 2)))
+        parts = max(parts, min(problem.parts_to_fill(plan, 1), floor_power_of_two(whole // 2)))
     parts = min(parts, largest, blocks or largest)
     family = family_of(workload, parts, streamed=False)
     plan = replace(plan, family=family, items=ceil_div(whole, parts), parts=parts)
@@ -73,11 +72,7 @@ def streamed(
     if not workload.is_spatial and workload.kind != "reduce" and problem.underfills(plan, 1 / 32):
         items = min(items, 4)
     steps = ceil_div(plan.items, items)
-
-    def filling(each: int) -> int:
-        return floor_power_of_two(each * device.multiprocessors // problem.blocks(plan))
-
-    to_fill = filling(resident)
+    to_fill = problem.parts_to_fill(plan, resident)
     busy = not (workload.symbols or problem.underfills(plan, 1.5))
     if busy and workload.kind == "reduce" and not workload.is_spatial:
         to_fill = 1  # Combining parts would cost more than it gains.
@@ -86,7 +81,9 @@ def streamed(
     # In the second kernel every block combines all the parts. Too few blocks is the greater evil.
     positions = plan.repeat * geometry.position_lanes(workload, plan)
     cheap = max((16 if workload.kind == "reduce" else 8) // positions, 1) * plan.axis_threads
-    parts = min(parts, max(cheap, min(filling(RESIDENT_BLOCKS // 2), 4 * cheap)))
+    parts = min(
+        parts, max(cheap, min(problem.parts_to_fill(plan, RESIDENT_BLOCKS // 2), 4 * cheap))
+    )
     parts = max(parts, ceil_power_of_two(ceil_div(steps, MOST_STEPS)))
     parts = min(parts, MOST_PARTIALS_PER_THREAD * plan.axis_threads)
     # A cluster saves a sum its second launch.

@@ -97,8 +97,10 @@ def _peaks(tile: Tile, loaded: Loaded) -> totals.Source | None:
     That halves the comparisons. It also leaves the assembler no widened values to keep for the
     sum, which it would spill.
     """
-    absent, _ = _free_padding(tile)
-    if not (tile.plan.packed and tile.job.form.padding == (absent.get("x"),) == (-math.inf,)):
+    if not tile.plan.packed or tile.job.form.padding != (-math.inf,):
+        return None
+    as_loaded, _ = _free_padding(tile)
+    if "x" not in as_loaded:  # It is scaled or biased first.
         return None
     word, dtype = loaded.inputs["x"].word, tile.operands["x"].dtype
     if word is None:
