@@ -49,6 +49,13 @@ def probe(value: Any, name: str) -> Probe:
     return float(value), (None, (), None, dtype, None, 0), None
 
 
+def _no_memory(array: Any, name: str) -> TypeError:
+    return TypeError(
+        f"{name} must be a dense array with memory of its own, "
+        f"but this {type(array).__name__} has no usable data pointer"
+    )
+
+
 class Kind:
     """Any array with DLPack. Results come from its array namespace, or else are TVM's."""
 
@@ -56,9 +63,16 @@ class Kind:
     has_strides = False
     # Whether the framework orders our work with its own. If not, results are complete on return.
     has_streams = False
+    # Whether the framework itself keeps what is made under capture for as long as the graph.
+    has_graph_pools = False
 
     def probe(self, array: Any, name: str) -> Probe:
-        owner, shape, strides, dtype, pointer, device = dlpack.unpack(array, name)
+        try:
+            owner, shape, strides, dtype, pointer, device = dlpack.unpack(array, name)
+        except (BufferError, RuntimeError) as error:
+            raise _no_memory(array, name) from error
+        if not pointer and 0 not in shape:
+            raise _no_memory(array, name)
         return pointer, (self, shape, strides, dtype, device, pointer % VECTOR_BYTES), owner
 
     def interpret(self, strides: Any, dtype: Any, device: Any, name: str) -> tuple[Any, str, int]:
@@ -132,6 +146,8 @@ def _in_memory_order(empty: Any, layout: Any, dtype: Any) -> Any:
 class _CuPy(_NumPyLike):
     def probe(self, array: Any, name: str) -> Probe:
         pointer, device = array.data.ptr, array.device.id
+        if not array.data.mem.ptr and array.size:
+            raise _no_memory(array, name)
         phase = pointer % VECTOR_BYTES
         return pointer, (self, array.shape, array.strides, array.dtype, device, phase), array
 
@@ -144,23 +160,34 @@ class _CuPy(_NumPyLike):
 
 
 class _Torch(_Native):
+    has_graph_pools = True
+
     def __init__(self) -> None:
         torch = self._torch = sys.modules["torch"]
         # The public way builds a Stream object, which takes longer than the launch.
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         self._increment_version = torch.autograd.graph.increment_version
+        self._forward_ad = torch.autograd.forward_ad
 
     def probe(self, array: Any, name: str) -> Probe:
-        if array.requires_grad and self._torch.is_grad_enabled():
-            raise ValueError(f"{name} requires grad: detach it, or use tvm_softmax.torch")
-        if array.is_neg():
-            raise ValueError(f"{name} is a lazily negated view: call resolve_neg() on it")
         try:
             pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
-            raise TypeError(f"{name} must be a dense tensor") from error
+            raise _no_memory(array, name) from error
+        # A view of no storage has its bare offset for a pointer.
+        if pointer <= array.storage_offset() * array.itemsize and array.numel():
+            raise _no_memory(array, name)
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ValueError(f"{name} requires grad: detach it, or use tvm_softmax.torch")
+        if self._forward_ad._current_level >= 0 and self._has_tangent(array):
+            raise ValueError(f"{name} has a tangent: detach it, or use tvm_softmax.torch")
+        if array.is_neg():
+            raise ValueError(f"{name} is a lazily negated view: call resolve_neg() on it")
         phase = pointer % VECTOR_BYTES
         return pointer, (self, array.shape, strides, array.dtype, array.device, phase), array
+
+    def _has_tangent(self, array: Any) -> bool:
+        return self._forward_ad.unpack_dual(array).tangent is not None
 
     def interpret(self, strides: Any, dtype: Any, device: Any, name: str) -> tuple[Any, str, int]:
         if device.type not in ("cpu", "cuda"):
@@ -186,7 +213,10 @@ class _Torch(_Native):
 
 class _Jax(Kind):
     def probe(self, array: Any, name: str) -> Probe:
-        if isinstance(array, sys.modules["jax"].core.Tracer) or len(array.devices()) > 1:
+        traced = isinstance(array, sys.modules["jax"].core.Tracer)
+        if not traced and array.is_deleted():
+            raise _no_memory(array, name)
+        if traced or len(array.devices()) > 1:
             raise TypeError(f"{name} must be a concrete JAX array on one device")
         return super().probe(array.block_until_ready(), name)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,7 +13,7 @@ from ..devices import Device
 from ..dtypes import ITEMSIZE
 from ..tuning.records import Records, select
 from ..workload import Layout, Workload, axis_tuple, dense, dense_strides, describe
-from . import gpu, host
+from . import capture, gpu, host, streams
 from .arrays import HOST, Kind, as_bits, byte_span, kind_of, placed, probe
 from .program import BoundProgram, bind
 
@@ -41,6 +41,10 @@ class _Prepared:
     # (input, low, high): it meets `out` if its pointer less `out`'s lies between the two.
     hazards: list[tuple[int, int, int]]
     workspace: Layout | None
+    # (place among the inputs and `out`, kind) of one array of each other framework, on a GPU.
+    guests: list[tuple[int, Kind]]
+    # Whether some array's framework cannot wait for a stream, so that the call itself must.
+    blocks: bool
 
 
 @lru_cache(maxsize=4096)
@@ -74,7 +78,11 @@ def _prepare(
     program = binder(workload, gpu.default_device() if index == HOST else gpu.get(index).device)
     floats = program.workspace_bytes // ITEMSIZE["float32"]
     workspace = dense((floats,), "float32") if floats else None
-    return _Prepared(program, index, first, kind, [*inputs.values(), result], hazards, workspace)
+    kinds = {type(each[0]): (at, each[0]) for at, each in enumerate(fingerprints) if each[0]}
+    guests = [pair for each, pair in kinds.items() if each is not type(kind) and index != HOST]
+    blocks = not all(each.has_streams for _, each in kinds.values())
+    layouts = [*inputs.values(), result]
+    return _Prepared(program, index, first, kind, layouts, hazards, workspace, guests, blocks)
 
 
 def _common_device(places: Mapping[str, int]) -> int:
@@ -135,23 +143,32 @@ def call(
         axis = axis_tuple(axis)
     prepared = _prepare(op, binder, axis, keepdims, out_dtype, names, *fingerprints)
     kind, like, layouts = prepared.kind, arrays[prepared.first], prepared.layouts
+    device = prepared.device
+    stream = 0 if device == HOST else kind.stream(like, device)
+    others: Sequence[int] = ()
+    if prepared.guests:
+        theirs = [guest.stream((*arrays, out)[at], device) for at, guest in prepared.guests]
+        stream, others = streams.choose(device, [stream, *theirs])
 
     result = out
     if out is None:
-        result = kind.empty(like, layouts[-1])
+        result = capture.result(kind, like, layouts[-1], device, stream)
         pointers += (probe(result, "out")[0],)
     for index, low, high in prepared.hazards:
         if low < pointers[index] - pointers[-1] < high:
             _check_overlap(names[index], layouts[index], pointers[index], layouts[-1], pointers[-1])
 
-    if prepared.program.launches and prepared.device == HOST:
+    if prepared.program.launches and device == HOST:
         host.run(prepared.program, layouts, pointers, fresh_output=out is None)
     elif prepared.program.launches:
-        # The framework's allocator orders the workspace's reuse on the stream, and can be captured.
-        workspace = prepared.workspace and probe(kind.empty(like, prepared.workspace), "workspace")
-        stream = kind.stream(like, prepared.device)
-        values = (*pointers, workspace[0] if workspace else 0)
-        prepared.program.run_on_gpu(prepared.device, values, stream)
-        if not kind.has_streams:
-            gpu.get(prepared.device).synchronize(stream)
+        room = prepared.workspace and capture.workspace(
+            kind, like, prepared.workspace, device, stream
+        )
+        if others:
+            streams.order(device, others, [stream])
+        prepared.program.run_on_gpu(device, (*pointers, room[0] if room else 0), stream)
+        if others:
+            streams.order(device, [stream], others)
+        if prepared.blocks and not capture.is_active(device, stream):
+            gpu.get(device).synchronize(stream)
     return kind.finish(like, result) if out is None else result

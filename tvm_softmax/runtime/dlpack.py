@@ -46,7 +46,7 @@ def unpack(array: Any, name: str) -> tuple[Any, Any, Any, str, int, int]:
     if tensor.lanes != 1:
         dtype += f"x{tensor.lanes}"
     device = tensor.device_id if tensor.device_type in _GPU_TYPES else -1
-    return capsule, shape, strides, dtype, tensor.data + tensor.byte_offset, device
+    return capsule, shape, strides, dtype, tensor.data and tensor.data + tensor.byte_offset, device
 
 
 class _ManagedTensor(ctypes.Structure):
