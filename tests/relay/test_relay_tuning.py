@@ -172,13 +172,34 @@ def test_a_killed_job_resumes_and_its_records_apply(tuner, assert_applies, tmp_p
     log.write_text(earlier + earlier[:40])
     # Past the first round, so that the cost model is trained and consulted.
     (second,) = tune.run(replace(job, trials=12), CountingStation())
-    lines = log.read_text().splitlines()
+    lines = [line for line in log.read_text().splitlines() if not line.startswith("#")]
     assert (first.trials, second.trials, len(lines)) == (3, 12, 12)
     assert log.read_text().startswith(earlier)
     candidates = {json.dumps(r.get("config") or r["i"]) for r in map(json.loads, lines)}
     assert len(candidates) == 12
     assert second.tuned <= first.tuned
     assert_applies(log, SMALL)
+
+
+SAVED_AS = {
+    "no-last-newline": lambda content: content[:-1],
+    "cr": lambda content: content.replace(b"\n", b"\r"),
+    "crlf": lambda content: content.replace(b"\n", b"\r\n"),
+    "bom": lambda content: b"\xef\xbb\xbf" + content,
+    "blank-lines": lambda content: b"# a note\n\n" + content + b" \n",
+    "cut-off": lambda content: content + content[:40],
+}
+READERS = {"autotvm": autotvm.record.load_from_file, "ansor": auto_scheduler.load_records}
+
+
+@pytest.mark.parametrize("tuner", READERS)
+@pytest.mark.parametrize("change", SAVED_AS)
+def test_resuming_keeps_every_record_and_tvm_opens_the_log(tuner, change, tmp_path):
+    shipped, log = (LOGS / f"{tuner}.json").read_bytes(), tmp_path / f"{tuner}.json"
+    log.write_bytes(SAVED_AS[change](shipped))
+    tune.run(Job({"small": SMALL.workload}, tmp_path, tuner, trials=1), CountingStation())
+    assert shipped in log.read_bytes()
+    assert len(list(READERS[tuner](str(log)))) == shipped.count(b"\n") + 1
 
 
 def test_the_command_tunes_on_the_local_device(tmp_path, capsys):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import tvm
 from tqdm import tqdm
 
 from ..errors import DeviceError, MissingPartError, import_optional
+from ..files import write_text
 from ..tuning.job import Job, Outcome
 from ..workload import Workload
 from . import plans
@@ -53,24 +54,27 @@ def _measure(station: Station, lower: Callable[[], tuple[Any, Any]]) -> float | 
         return None
 
 
-def _earlier_trials(path: Path, search: Search) -> Iterator[Trial]:
-    content = path.read_bytes() if path.exists() else b""
-    whole, newline, torn = content.rpartition(b"\n")
-    for number, line in enumerate(whole.decode(errors="replace").splitlines(), 1):
+def _earlier_trials(path: Path, search: Search) -> list[Trial]:
+    """Also leaves the file as TVM's own readers need it, with every line that it had."""
+    if not path.exists():
+        return []
+    lines, trials = path.read_text("utf-8-sig", "replace").split("\n"), []
+    for number, line in enumerate(lines, 1):
         try:
-            trial = search.decode(line) if line.strip() and not line.startswith("#") else None
-        except (ValueError, KeyError, TypeError, RuntimeError):
-            raise ValueError(f"line {number} of {path} is not a record of this tuner") from None
-        if trial:
-            yield trial
-    if torn:  # A job was killed while it wrote. TVM's own readers would stop at that line.
-        with path.open("r+b") as file:
-            file.truncate(len(whole + newline))
+            trials += [search.decode(line)] if line.strip() and not line.startswith("#") else []
+        except (ValueError, LookupError, TypeError, RuntimeError):
+            if number < len(lines) or not line.startswith("{"):
+                raise ValueError(f"line {number} of {path} is not a record of this tuner") from None
+            lines[-1] = f"# cut off: {line}"
+    text = "".join(f"{line.strip()}\n" for line in lines if line.strip())
+    if text.encode() != path.read_bytes():
+        write_text(path, text)
+    return [trial for trial in trials if trial]
 
 
 def _tune(job: Job, name: str, problem: Problem, station: Station) -> Outcome:
     search, path = _SEARCHES[job.tuner](problem, station.target), job.logs / f"{job.tuner}.json"
-    trials = list(_earlier_trials(path, search))
+    trials = _earlier_trials(path, search)
     started = time.monotonic() - sum(trial.cost for trial in trials)
     default = _measure(station, lambda: _untuned(problem, station.target))
 
