@@ -1,6 +1,7 @@
 """Which record a call gets. The times here are made up: only their order matters."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -118,10 +119,11 @@ def test_the_key_of_format_1_stays_as_it_is():
         (lambda content: content[:-1], FAST),
         (lambda content: b"", DEFAULT),
         (lambda content: content.replace(b"\n", b"\r\n"), FAST),
+        (lambda content: content.replace(b"\n", b"\r"), FAST),
         (lambda content: b"\xef\xbb\xbf" + b"\n".join(content.splitlines()[::-1]), FAST),
         (lambda content: b"\0\xff\n[]\n{}\n<<<<<<< HEAD\n\n" + content, FAST),
     ],
-    ids=["cut-off", "no-line-end", "empty", "crlf", "bom", "other-lines"],
+    ids=["cut-off", "no-line-end", "empty", "crlf", "cr", "bom", "other-lines"],
 )
 def test_a_damaged_file_gives_what_is_whole_in_it(tmp_path, damage, wanted):
     path = write(tmp_path, trial(SLOW, 2e-6), trial(FAST, 1e-6))
@@ -169,6 +171,35 @@ def test_explain_says_where_its_plan_came_from(tmp_path, capsys):
     assert f"it is for {DEVICE.arch}, not sm_87" in capsys.readouterr().out
     assert main([*command, "off"]) == 0
     assert "records are off" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda content: content[:-40], "record.json: line 1 cannot be read"),
+        (lambda content: content.decode().encode("utf-16"), "record.json: line 1 cannot be read"),
+        (lambda content: content + b"\n\0\xff\n", "record.json: line 3 cannot be read"),
+        (lambda content: b"", "it has no database_tuning_record.json with records"),
+    ],
+    ids=["cut-off", "utf-16", "after-a-record", "empty"],
+)
+def test_explain_says_that_a_log_cannot_be_read(tmp_path, capsys, damage, said):
+    path = write(tmp_path, trial(FAST, 1e-6))
+    command = ["explain", "--shape", "3x7x128", "--axis", "1", "--records", str(tmp_path)]
+    assert main(command) == 0
+    assert "passed over" not in capsys.readouterr().out
+    path.write_bytes(damage(path.read_bytes()))
+    assert main(command) == 0
+    assert said in capsys.readouterr().out
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root opens every folder")
+def test_a_job_whose_folder_is_closed_is_named(tmp_path):
+    job = write(tmp_path, trial(FAST, 1e-6)).parent
+    job.chmod(0)
+    origin = select(tmp_path)[1]
+    job.chmod(0o700)
+    assert f"passed over {job}: it cannot be opened" in origin
 
 
 def test_looking_up_imports_neither_tvm_nor_numpy(tmp_path):

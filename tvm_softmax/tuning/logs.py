@@ -26,6 +26,8 @@ RECORD_FILE = "database_tuning_record.json"
 EMULATOR = "emulator"
 # MetaSchedule's time for a trial that failed.
 FAILED_SECONDS = 1e10
+# The key of the lines that name no workload: cut off, garbled, or some other tuner's.
+UNREADABLE = ""
 
 
 @dataclass(frozen=True)
@@ -116,9 +118,10 @@ def parse_line(line: str) -> tuple[str, Trial | str] | None:
 @lru_cache(maxsize=1024)
 def _read(path: Path, modified: int, size: int) -> Mapping[str, list[Record]]:
     found = defaultdict(list)
-    for line in path.read_text(encoding="utf-8-sig", errors="replace").split("\n"):
-        if parsed := parse_line(line):
-            found[parsed[0]].append(Record(path, parsed[1]))
+    for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1):
+        if line.strip():
+            key, content = parse_line(line) or (UNREADABLE, f"line {number} cannot be read")
+            found[key].append(Record(path, content))
     return dict(found)
 
 

@@ -55,6 +55,17 @@ def _refusal(trial: logs.Trial, workload: Workload, device: Device) -> str | Non
     return objection(workload, device, trial.plan)
 
 
+def _unread(folder: Path) -> list[str]:
+    """What may hold a record that nobody can see, in one note for each file or job."""
+    jobs = [folder, *filter(os.path.isdir, folder.glob("*"))]
+    faults = {job: "it cannot be opened" for job in jobs if not os.access(job, os.R_OK | os.X_OK)}
+    for record in logs.read(folder, logs.UNREADABLE):
+        faults.setdefault(record.path, str(record.content))
+    if not any(path.stat().st_size for path in logs.files_in(folder)):
+        faults.setdefault(folder, f"it has no {logs.RECORD_FILE} with records")
+    return [f"passed over {path}: {fault}" for path, fault in faults.items()]
+
+
 def select(workload: Workload, device: Device, records: Records = None) -> tuple[Plan, str]:
     """The plan for a workload whose axis has a known length, and where it came from, in words.
 
@@ -66,6 +77,7 @@ def select(workload: Workload, device: Device, records: Records = None) -> tuple
         return choose(workload, device), f"{PLANNER}; records are off"
     notes = []
     for folder in searched:
+        notes += _unread(folder)
         usable: dict[logs.Trial, Path] = {}
         for record in logs.read(folder, logs.key_of(workload)):
             trial = record.content
