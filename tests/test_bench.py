@@ -55,6 +55,9 @@ def test_results_survive_saving(tmp_path):
     results, path = Results("a card", {"nvrtc": "13.0"}, [ROW, ROW]), tmp_path / "results.json"
     results.save(path)
     assert Results.load(path) == results
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().rstrip().replace(b"\n", b"\r"))
+    assert Results.load(path) == results
+    path.write_bytes(path.read_bytes()[3:])
     assert "1.10" in results._repr_markdown_()
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(ValueError, match="version 99"):

@@ -26,8 +26,9 @@ def delimited(mark):
 SAVED = {
     "clean": TABLE.encode(),
     "excel-utf8": TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
-    "excel-unicode-text": delimited("\t").encode("utf-16"),
-    "excel-european": ("sep=;\n" + delimited(";")).encode("cp1252"),
+    "tabs": delimited("\t").encode(),
+    "excel-european": ("sep=;\n" + delimited(";")).encode(),
+    "no-last-newline": TABLE.rstrip().encode(),
     "old-mac": TABLE.replace("\n", "\r").encode(),
     "title-and-gaps": (
         'Our shapes,,\n# a "comment\n\n' + TABLE.replace("\n", ",,\n,,,\n")
@@ -43,6 +44,15 @@ SAVED = {
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "t.csv").write_bytes(content)
     assert read_table(tmp_path / "t.csv") == WANTED
+
+
+def test_another_encoding_gives_the_same_workloads_or_is_named(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text(TABLE, "cp1252")
+    assert list(read_table(path).values()) == list(WANTED.values())
+    path.write_text(TABLE, "utf-16")
+    with pytest.raises(ValueError, match="UTF-16 text: save it as CSV UTF-8"):
+        read_table(path)
 
 
 def test_only_the_shape_is_needed_and_names_stay_distinct(tmp_path, caplog):
@@ -70,7 +80,7 @@ def test_only_the_shape_is_needed_and_names_stay_distinct(tmp_path, caplog):
         ("shape,axis,dim\n8x16,0,1\n", "two columns give the axis"),
         ("shape\n8x0\n", "nothing to tune"),
         ("shape,op,mask\n8x16,sum,16\n", "reduce_sum has no mask"),
-        ("PK\x03\x04", "is a workbook"),
+        ("PK\x03\x04\x14\0", "is a workbook"),
         pytest.param("shape\n" + "\n".join(map(str, range(2, 1003))), "at most 1000", id="many"),
         pytest.param(" " * (1 << 20) + "shape", "larger than 1 MiB", id="large"),
     ],

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
-import io
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -98,28 +96,13 @@ def read_model(
     return named(("", each) for each in found if is_tunable(each))
 
 
-def _text(path: Path) -> str:
-    with path.open("rb") as file:
-        content = file.read(_LARGEST_FILE + 1)
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError(f"{path} is a workbook: save it as CSV")
-    if len(content) > _LARGEST_FILE:
-        raise ValueError(f"{path} is larger than 1 MiB, the limit for a table of workloads")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
-
-
 def _column(cell: str) -> str | None:
     return _COLUMNS.get(re.sub(r"[\W_]", "", cell.lower()))
 
 
 def _rows(lines: list[str], delimiter: str, start: int) -> Iterator[tuple[int, list[str]]]:
     """With the number of its line, each row that is neither blank nor a comment."""
-    kept = ("\n" if line.lstrip().startswith("#") else line for line in lines[start:])
+    kept = ("" if line.lstrip().startswith("#") else line + "\n" for line in lines[start:])
     reader = csv.reader(kept, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [" ".join(cell.replace("\N{ZERO WIDTH SPACE}", "").split()) for cell in row]
@@ -178,9 +161,14 @@ def _table(lines: list[str]) -> Iterator[tuple[str, Workload]]:
 
 def read_table(path: Path) -> dict[str, Workload]:
     """The workloads of a CSV or TSV file, by name."""
-    lines = io.StringIO(_text(path).rstrip("\x1a"), newline=None).readlines()
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_LARGEST_FILE + 1)
+    if "\0" in text:
+        raise ValueError(f"{path} is a workbook or UTF-16 text: save it as CSV UTF-8")
+    if len(text) > _LARGEST_FILE:
+        raise ValueError(f"{path} is larger than 1 MiB, the limit for a table of workloads")
     try:
-        workloads = named(_table(lines))
+        workloads = named(_table(text.rstrip("\x1a").split("\n")))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     if not workloads:
