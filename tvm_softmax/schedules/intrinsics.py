@@ -178,8 +178,10 @@ def wait_for_earlier_kernels() -> Expr:
 def cluster_sync() -> Expr:
     """Only shared memory is published. A full release would wait for a fence over the whole GPU."""
     body = (
-        "#ifdef __CUDACC__\n"
+        "#if defined(__CUDACC__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208\n"
         'asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");\n'
+        "#elif defined(__CUDACC__)\n"  # Older compilers have only the full fence.
+        'asm volatile("fence.acq_rel.cluster;" ::: "memory");\n'
         "#endif\n"
         "__cluster_barrier_arrive_relaxed();\n__cluster_barrier_wait();"
     )
