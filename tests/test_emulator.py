@@ -1,5 +1,9 @@
 """The emulator catches what it is there to catch."""
 
+import os
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -114,3 +118,45 @@ def test_volatile_16_bit_values():
     body = "volatile half* v = a; half x = v[t]; v[t] = v[t] + x; v[t] = half(2 * (float)v[t]);"
     run(body, out, types=("half",))
     assert (out == 6).all()
+
+
+FORK = """
+import os, signal, sys, threading
+import numpy as np
+import tvm_softmax as ts
+
+def pause(frame, event, function):
+    if importing:
+        reached = frame.f_code.co_filename.endswith("lowering.py")
+    else:
+        reached = event == "c_call" and function.__name__ == "byref"
+    if reached:
+        sys.setprofile(None)
+        inside.set()
+        forked.wait(0.3)  # It runs out if the fork waits for this call, as it should.
+
+def work():
+    sys.setprofile(pause)
+    ts.sigmoid(x)
+
+x, inside, forked = np.zeros(100, "float32"), threading.Event(), threading.Event()
+importing = sys.argv[1] == "importing"
+if not importing:
+    ts.sigmoid(x)
+thread = threading.Thread(target=work)
+thread.start()
+assert inside.wait(60)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(0 if (ts.sigmoid(x) == 0.5).all() else 1)
+forked.set()
+thread.join()
+assert os.wait()[1] == 0
+assert (ts.sigmoid(x) == 0.5).all()
+"""
+
+
+@pytest.mark.parametrize("moment", ["running", "importing"])
+def test_a_fork_while_another_thread_is_in_a_call(moment, tmp_path):
+    cold = {"TVM_SOFTMAX_CACHE": str(tmp_path)} if moment == "importing" else {}
+    subprocess.run([sys.executable, "-c", FORK, moment], env=os.environ | cold, check=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DeviceError
+from ..forking import unforked
 from ..plan import Launch
 from ..signatures import signatures
 from .compiler import shared_library
@@ -29,8 +29,6 @@ class Settings:
 
 
 settings = Settings()
-# A library has one set of shared memory and fibers.
-_one_grid_at_a_time = threading.Lock()
 
 
 class _Launch(ctypes.Structure):
@@ -67,7 +65,8 @@ def run(
     """Runs `kernel` of `source`. Pointers are host addresses, and `memory` lists the address
     ranges that it may touch."""
     launch.check()
-    library, declared = _load(source, settings.checked)
+    with unforked:
+        library, declared = _load(source, settings.checked)
     values = [kind(value) for kind, value in zip(declared[kernel].types, arguments, strict=True)]
     addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     allowed = [*memory]
@@ -86,7 +85,7 @@ def run(
         len(allowed),
         ctypes.addressof(ranges),
     )
-    with _one_grid_at_a_time:
+    with unforked:  # Also one grid at a time: a library has one set of shared memory and fibers.
         failure = library.run_grid(ctypes.byref(described))
     if failure:
         raise DeviceError(f"{kernel} failed on the emulator: {failure.decode()}")

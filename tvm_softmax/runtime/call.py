@@ -11,6 +11,7 @@ import numpy as np
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE
+from ..forking import unforked
 from ..tuning.records import Records, select
 from ..workload import Layout, Workload, axis_tuple, dense, dense_strides, describe
 from . import capture, gpu, host, streams
@@ -75,7 +76,8 @@ def _prepare(
     elif not kind.has_strides:
         workload, result = described(result._replace(strides=dense_strides(result.shape)))
     index = _common_device({name: at for name, (_, at) in found.items() if at is not None})
-    program = binder(workload, gpu.default_device() if index == HOST else gpu.get(index).device)
+    with unforked:
+        program = binder(workload, gpu.default_device() if index == HOST else gpu.get(index).device)
     floats = program.workspace_bytes // ITEMSIZE["float32"]
     workspace = dense((floats,), "float32") if floats else None
     kinds = {type(each[0]): (at, each[0]) for at, each in enumerate(fingerprints) if each[0]}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..forking import unforked
 from ..workload import VECTOR_BYTES, Layout
 from . import gpu
 from .arrays import as_bits, byte_span
@@ -29,7 +30,8 @@ def run(
         bits[...] = np.iinfo(bits.dtype).max
     spans = zip(pointers, map(byte_span, layouts), strict=True)
     memory = [(pointer + low, pointer + high) for pointer, (low, high) in spans if high]
-    program.run_on_emulator(pointers, memory)
+    with unforked:  # A first call imports TVM and generates the source.
+        program.run_on_emulator(pointers, memory)
 
 
 @cache

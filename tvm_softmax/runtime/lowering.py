@@ -17,6 +17,7 @@ from tvm.support import nvcc  # noqa: F401  (registers the compile callback)
 from tvm.tirx.build import codegen_build, split_host_device_mods, tir_to_runtime
 
 from .. import toolkit
+from ..forking import unforked
 from ..ops.forms import FormMaker
 from ..plan import WORKSPACE, Case, Launch
 from ..schedules.function import prim_func
@@ -24,7 +25,6 @@ from ..sizes import evaluate, names_in
 from ..workload import Layout, Workload
 
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
-_callback_lock = threading.RLock()
 
 
 def cuda_target(arch: str) -> tvm.target.Target:
@@ -35,7 +35,7 @@ def cuda_target(arch: str) -> tvm.target.Target:
 @contextmanager
 def compiling_with(compile_source: Callable[[str], bytes]) -> Iterator[None]:
     """Where TVM compiles CUDA during a build, this thread's builds call `compile_source`."""
-    with _callback_lock:
+    with unforked:
         stock, owner = tvm_ffi.get_global_func(_COMPILE_CALLBACK), threading.get_ident()
 
         def callback(source: str, *rest: Any) -> Any:
