@@ -1,20 +1,20 @@
 """The result has the input's kind. With --gpu the arrays are on the GPU."""
 
-import jax
 import numpy as np
 import pytest
-import torch
 import tvm
 from support import assert_right, random
 
 import tvm_softmax as ts
 from tvm_softmax.runtime import gpu
+from tvm_softmax.runtime.dlpack import Borrowed
+
+jax = pytest.importorskip("jax")
+torch = pytest.importorskip("torch")
 
 
 def cupy_array(x):
-    import cupy
-
-    return cupy.asarray(x)
+    return pytest.importorskip("cupy").asarray(x)
 
 
 def torch_array(x):
@@ -63,6 +63,78 @@ def test_gradients_are_not_dropped_silently():
         ts.sigmoid(y, out=y)
     with pytest.raises(RuntimeError, match="inplace operation"):
         y.sum().backward()
+
+
+def test_tangents_are_not_dropped_silently():
+    x = torch_array(random((2, 8)))
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        torch.testing.assert_close(ts.softmax(x), x.softmax(-1))
+        with pytest.raises(ValueError, match=r"x has a tangent.*tvm_softmax\.torch"):
+            ts.softmax(forward_ad.make_dual(x, x))
+
+
+def freed(x):
+    x.untyped_storage().resize_(0)
+    return x
+
+
+def deleted(x):
+    x.delete()
+    return x
+
+
+WITHOUT_MEMORY = {
+    "meta": lambda x: x.to("meta"),
+    "fake": lambda x: torch._subclasses.FakeTensorMode().from_tensor(x),
+    "sparse": lambda x: x.to_sparse(),
+    "csr": lambda x: x.to_sparse_csr(),
+    "nested": lambda x: torch.nested.as_nested_tensor(list(x)),
+    "jagged": lambda x: torch.nested.as_nested_tensor(list(x), layout=torch.jagged),
+    "masked": lambda x: torch.masked.masked_tensor(x, x > 0),
+    "freed": freed,
+    "view-of-freed": lambda x: freed(x[1:]),
+    "deleted-jax": lambda x: deleted(jax.numpy.ones(x.shape)),
+    "null-dlpack": lambda x: Borrowed(0, x.shape, "float32", 0 if x.is_cuda else None),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", WITHOUT_MEMORY)
+def test_an_array_with_no_data_pointer_is_refused(name):
+    x = torch_array(random((4, 8)))
+    hollow = WITHOUT_MEMORY[name](x.clone())
+    with pytest.raises(TypeError, match=r"^x .* no usable data pointer"):
+        ts.softmax(hollow)
+    with pytest.raises(TypeError, match=r"^bias .* no usable data pointer"):
+        ts.softmax(x, bias=hollow)
+    with pytest.raises(TypeError, match=r"^out "):
+        ts.softmax(x, out=hollow)
+
+
+@pytest.mark.parametrize("transform", ["vmap", "grad", "functionalize"])
+def test_the_wrappers_of_torch_func_are_refused(transform):
+    with pytest.raises(TypeError, match="no usable data pointer"):
+        getattr(torch.func, transform)(ts.reduce_sum)(torch_array(random((4, 8))))
+
+
+def test_a_dtensor_is_refused(distribute):
+    x = distribute(torch_array(random((4, 8))))
+    for function in ts.softmax, ts.torch.softmax, ts.torch.sigmoid:
+        for each in x, x[1:], x.clone().requires_grad_():
+            with pytest.raises(TypeError, match="DTensor has no usable data pointer"):
+                function(each)
+
+
+@pytest.fixture
+def distribute():
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    # torch's own stand-in for a group of processes, which opens no socket.
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    yield lambda x: DTensor.from_local(x, init_device_mesh(x.device.type, (1,)), [Replicate()])
+    torch.distributed.destroy_process_group()
 
 
 def test_jax_refuses_out():

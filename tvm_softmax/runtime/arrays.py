@@ -49,7 +49,7 @@ def probe(value: Any, name: str) -> Probe:
     return float(value), (None, (), None, dtype, None, 0), None
 
 
-def _no_memory(array: Any, name: str) -> TypeError:
+def no_memory(array: Any, name: str) -> TypeError:
     return TypeError(
         f"{name} must be a dense array with memory of its own, "
         f"but this {type(array).__name__} has no usable data pointer"
@@ -70,9 +70,9 @@ class Kind:
         try:
             owner, shape, strides, dtype, pointer, device = dlpack.unpack(array, name)
         except (BufferError, RuntimeError) as error:
-            raise _no_memory(array, name) from error
+            raise no_memory(array, name) from error
         if not pointer and 0 not in shape:
-            raise _no_memory(array, name)
+            raise no_memory(array, name)
         return pointer, (self, shape, strides, dtype, device, pointer % VECTOR_BYTES), owner
 
     def interpret(self, strides: Any, dtype: Any, device: Any, name: str) -> tuple[Any, str, int]:
@@ -147,7 +147,7 @@ class _CuPy(_NumPyLike):
     def probe(self, array: Any, name: str) -> Probe:
         pointer, device = array.data.ptr, array.device.id
         if not array.data.mem.ptr and array.size:
-            raise _no_memory(array, name)
+            raise no_memory(array, name)
         phase = pointer % VECTOR_BYTES
         return pointer, (self, array.shape, array.strides, array.dtype, device, phase), array
 
@@ -173,10 +173,10 @@ class _Torch(_Native):
         try:
             pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
-            raise _no_memory(array, name) from error
+            raise no_memory(array, name) from error
         # A view of no storage has its bare offset for a pointer.
         if pointer <= array.storage_offset() * array.itemsize and array.numel():
-            raise _no_memory(array, name)
+            raise no_memory(array, name)
         if array.requires_grad and self._torch.is_grad_enabled():
             raise ValueError(f"{name} requires grad: detach it, or use tvm_softmax.torch")
         if self._forward_ad._current_level >= 0 and self._has_tangent(array):
@@ -187,6 +187,9 @@ class _Torch(_Native):
         return pointer, (self, array.shape, strides, array.dtype, array.device, phase), array
 
     def _has_tangent(self, array: Any) -> bool:
+        core = self._torch._C
+        if core._dispatch_tls_is_dispatch_key_excluded(core.DispatchKey.AutogradFunctionality):
+            return False  # Inside an op's kernel: its tangent is seen to, and torch forbids asking.
         return self._forward_ad.unpack_dual(array).tangent is not None
 
     def interpret(self, strides: Any, dtype: Any, device: Any, name: str) -> tuple[Any, str, int]:
@@ -215,7 +218,7 @@ class _Jax(Kind):
     def probe(self, array: Any, name: str) -> Probe:
         traced = isinstance(array, sys.modules["jax"].core.Tracer)
         if not traced and array.is_deleted():
-            raise _no_memory(array, name)
+            raise no_memory(array, name)
         if traced or len(array.devices()) > 1:
             raise TypeError(f"{name} must be a concrete JAX array on one device")
         return super().probe(array.block_until_ready(), name)
