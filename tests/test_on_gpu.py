@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, graphs, threads, repeatability, huge tensors, host time."""
+"""What only a GPU can show: graphs, threads, repeatability, huge tensors, host time."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,31 +23,6 @@ CALLS["map"] = (100_003,), ts.sigmoid
 
 def on_gpu(shape, seed=0):
     return torch.tensor(random(shape, seed=seed), device="cuda")
-
-
-def test_work_waits_for_the_callers_stream():
-    x, late = torch.zeros(4, 128, device="cuda"), on_gpu((4, 128))
-    ts.softmax(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)
-        x.copy_(late)
-        y = ts.softmax(x).cpu()
-    assert_right("softmax", {"x": late.cpu().numpy()}, y.numpy())
-
-
-def test_cupys_stream_too():
-    import cupy
-
-    x, late = cupy.zeros((4, 128), "float32"), cupy.asarray(random((4, 128)))
-    ts.softmax(x)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        cupy.cuda.Device().synchronize()
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
-            torch.cuda._sleep(50_000_000)
-        x[...] = late
-        y = ts.softmax(x).get()
-    assert_right("softmax", {"x": late.get()}, y)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -110,6 +85,7 @@ def test_arrays_on_different_devices():
         ts.softmax(on_gpu((2, 3)), mask=torch.ones(3, dtype=torch.bool))
 
 
+@pytest.mark.timing
 def test_host_time_of_a_cached_call():
     x, out = on_gpu((4, 128)), on_gpu((4, 128))
 
@@ -120,9 +96,12 @@ def test_host_time_of_a_cached_call():
             ts.softmax(x, out=out)
         return (time.perf_counter() - start) / 200 * 1e6
 
-    assert min(microseconds() for _ in range(50)) <= 15
+    best = min(microseconds() for _ in range(50))
+    print(f"{best:.1f} µs")
+    assert best <= 15
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from ..workload import Layout
@@ -17,6 +16,8 @@ from .arrays import HOST, Kind, byte_span, probe
 _LEGACY_STREAMS = (0, 1)
 # (a flag that is set when the last copy of a graph is gone, what that graph writes)
 _owned: deque[tuple[ctypes.c_int64, Any]] = deque()
+# Never freed: the driver may set a flag while Python shuts down.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_owned))
 
 
 def is_active(device: int, stream: int) -> bool:
@@ -35,7 +36,7 @@ def result(kind: Kind, like: Any, layout: Layout, device: int, stream: int) -> A
         _release_some(device)
     if kind.has_graph_pools or not is_active(device, stream):
         return kind.empty(like, layout)
-    with _allocation_allowed(device):
+    with gpu.get(device).allocation_allowed():
         array = kind.empty(like, layout)
         _give_to_graph(stream, array)
     return array
@@ -49,7 +50,7 @@ def workspace(kind: Kind, like: Any, layout: Layout, device: int, stream: int) -
         pointer, _, owner = probe(kind.empty(like, layout), "workspace")
         return pointer, owner
     # Not from torch's graph pools either: they serve only the captures that torch began.
-    with _allocation_allowed(device):
+    with gpu.get(device).allocation_allowed():
         block = _Block(byte_span(layout)[1])
         _give_to_graph(stream, block)
     return block.pointer, block
@@ -60,18 +61,6 @@ class _Block:
         cuda = gpu.driver()
         self.pointer = int(gpu.checked(cuda.cuMemAlloc(size)))
         weakref.finalize(self, cuda.cuMemFree, self.pointer).atexit = False
-
-
-@contextmanager
-def _allocation_allowed(device: int) -> Iterator[None]:
-    """Otherwise, to allocate or free memory ends a capture in error, even another thread's."""
-    with gpu.get(device).current() as cuda:
-        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        before = gpu.checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
-        try:
-            yield
-        finally:
-            cuda.cuThreadExchangeStreamCaptureMode(before)
 
 
 def _give_to_graph(stream: int, memory: Any) -> None:
@@ -94,7 +83,7 @@ def _release_some(device: int) -> None:
         for _ in range(2):
             entry = _owned.popleft()
             if entry[0].value:
-                with _allocation_allowed(device):
+                with gpu.get(device).allocation_allowed():
                     del entry
             else:
                 _owned.append(entry)
