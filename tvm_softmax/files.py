@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -22,19 +22,32 @@ def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
         raise ValueError(f"the output {path} is not a regular file")
     if path.exists() and any(Path(source).exists() and path.samefile(source) for source in inputs):
         raise ValueError(f"the output {path} is also an input, which is never overwritten")
+    with _draft(path) as draft:
+        draft.touch()
     return path
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    """A temporary name beside `path`. The user never chose it, so errors name `path` instead."""
+    draft = path.resolve().with_name(f".{secrets.token_hex(8)}{path.suffix}")
+    try:
+        yield draft
+    except OSError as error:
+        if str(error.filename or draft) != str(draft):
+            raise
+        raise type(error)(f"cannot write the output {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Gives a path to write, which replaces `path` if the block succeeds."""
-    path = Path(path).resolve()
-    draft = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
-    try:
+    with _draft(Path(path)) as draft:
         yield draft
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        os.replace(draft, Path(path).resolve())
 
 
 def write_text(path: PathLike, text: str) -> None:
