@@ -1,5 +1,12 @@
 """What the tests of kernels share."""
 
+import importlib.metadata
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import tvm_softmax as ts
@@ -52,17 +59,44 @@ def assert_right(op, inputs, result, axis=-1):
 
 
 def run_checked(op, inputs, axis=-1, plan=None, device=None, **options):
-    """Runs `op` under `plan`, or the planner's, checks it against float64, and gives the plan."""
+    """Runs `op` under `plan`, or the planner's, checks it against float64, and gives the plan.
+
+    The code that ran must have the plan's block, cluster and number of kernels.
+    """
     ran = []
 
     def binder(workload, actual):
-        ran.append(plan or choose(workload, device or actual))
-        assert objection(workload, actual, ran[0]) is None
-        return bind(workload, ran[0], actual.arch)
+        chosen = plan or choose(workload, device or actual)
+        assert objection(workload, actual, chosen) is None
+        ran.append((chosen, bind(workload, chosen, actual.arch)))
+        return ran[0][1]
 
     before = {name: np.copy(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
     assert_right(op, before, call(op, inputs, axis, binder=binder, **options), axis)
-    return ran[0]
+    ((chosen, bound),) = ran
+    if bound.launches:
+        first, source = bound.launches[0], bound.program.source
+        assert (math.prod(first.block), first.cluster) == (chosen.threads, chosen.cluster)
+        assert f"__launch_bounds__({chosen.threads}" in source
+        assert ("__cluster_" in source) == (chosen.cluster > 1)
+        assert (len(bound.launches) > 1) == (chosen.family == "split")
+    return chosen
+
+
+def python(program, *arguments, **environment):
+    """Runs `program` in a new process, which can import the tests' modules."""
+    folders = [Path(__file__).parent, Path(ts.__file__).parents[1], os.getenv("PYTHONPATH", "")]
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def nvrtc_12():
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc-cu12")
+    return wheel.locate_file("nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
 
 
 def apply(op, inputs, axis=-1, **options):

@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 import tvm
 from support import assert_right, inputs_for, random, shifted
+from tvm import topi
 
 import tvm_softmax as ts
 from tvm_softmax import cache
+from tvm_softmax.planner import choose
+from tvm_softmax.runtime import gpu
+from tvm_softmax.runtime.lowering import cuda_target, static_launches
+from tvm_softmax.workload import dense, describe
 
 
 def test_one_build_serves_every_batch():
@@ -122,6 +127,27 @@ def test_export_without_a_gpu_holds_checked_source(name, tmp_path, caplog):
     assert [path.name for path in tmp_path.iterdir()] == ["k.so"]
     assert b"__global__" in (tmp_path / "k.so").read_bytes()
     assert b"__restrict__" not in (tmp_path / "k.so").read_bytes()
+
+
+WIDE = 1024, 262144
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("target", [None, "sm_90", "sm_100", "nvidia/nvidia-h100"])
+def test_without_a_gpu_clusters_fit_every_device_of_the_architecture(target):
+    workload, _ = describe("softmax", {"x": dense(WIDE, "float32")}, -1)
+    assert choose(workload, gpu.default_device()).cluster == 16
+    launches = ts.build("softmax", WIDE, target=target).launches
+    assert max(launch.get("cluster", [1])[0] for launch in launches) <= 8
+
+
+@pytest.mark.emulator
+def test_so_do_those_of_a_model():
+    x = tvm.te.placeholder(WIDE, name="x")
+    function = tvm.te.create_prim_func([x, topi.nn.softmax(x)])
+    schedule = ts.relax.Rule(records=False).apply(function, cuda_target("sm_90"), False)
+    launches = static_launches(schedule.mod["main"], "sm_90")
+    assert max(launch.cluster for launch in launches) <= 8
 
 
 RUN_EXPORT = """

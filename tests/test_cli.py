@@ -1,4 +1,7 @@
 import json
+import os
+import re
+import resource
 import subprocess
 import sys
 
@@ -8,6 +11,7 @@ from support import assert_right, random
 
 from tvm_softmax.cli import main
 from tvm_softmax.parsing import parse_shape
+from tvm_softmax.runtime import gpu
 
 
 @pytest.fixture
@@ -117,6 +121,33 @@ def test_bad_input_gets_one_line_and_changes_no_file(command, tmp_path, line, wo
 
 
 @pytest.mark.parametrize(
+    "line", ["run in.npy -o {}.npy", "compile in.npy -o {}.so", "bench --json {}.json"]
+)
+def test_a_folder_that_cannot_be_written(command, tmp_path, line):
+    np.save("in.npy", random((3, 4)))
+    (tmp_path / "locked").mkdir(0o555)
+    # Modes do not stop root, but nobody can make a file in /proc.
+    output = "locked/result" if os.geteuid() else "/proc/result"
+    status, _, error = command(line.format(output))
+    assert status == 1
+    assert re.fullmatch(rf".* cannot write the output {output}\.\w+: [A-Za-z ]+\n", error)
+
+
+def test_a_disk_that_fills_up(command, tmp_path):
+    np.save("in.npy", random((3, 4000)))
+    assert command("run in.npy -o out.npy")[0] == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        _, _, error = command("run in.npy -o out.npy")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write the output out.npy" in error
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "1x15x336x448",
@@ -149,6 +180,7 @@ def test_doctor(command):
     status, out, _ = command("doctor")
     assert status == 0
     assert "MISSING" not in out
+    assert ("a kernel ran" in out) == bool(gpu.count())
 
 
 def test_help_imports_nothing_slow():

@@ -1,5 +1,7 @@
 """The generated source is valid CUDA, and keeps its data in registers."""
 
+import re
+
 import pytest
 from support import WAYS
 
@@ -15,6 +17,14 @@ SHAPES = [("softmax", shape, {"axis": axis}) for _, shape, axis in WAYS.values()
 SHAPES += [("softmax", (4096, 131072), {}), ("sigmoid", ("n",), {})]
 
 
+def compiled_families(arch, dtype):
+    kernels = [ts.build(op, shape, dtype=dtype, target=arch, **more) for op, shape, more in SHAPES]
+    for kernel in kernels:
+        assert toolkit.cubin(kernel.source, arch).startswith(b"\x7fELF")
+    assert any("__cluster_" in kernel.source for kernel in kernels) == (arch != "sm_75")
+    return {kernel._bound.plan.family for kernel in kernels}
+
+
 @pytest.mark.parametrize(
     ("arch", "dtype"),
     [
@@ -26,12 +36,13 @@ SHAPES += [("softmax", (4096, 131072), {}), ("sigmoid", ("n",), {})]
     ],
 )
 def test_every_family_compiles(arch, dtype):
-    families = set()
-    for op, shape, options in SHAPES:
-        kernel = ts.build(op, shape, dtype=dtype, target=arch, **options)
-        assert toolkit.cubin(kernel.source, arch).startswith(b"\x7fELF")
-        families.add(kernel._bound.plan.family)
-    assert families == set(FAMILIES)
+    assert compiled_families(arch, dtype) == set(FAMILIES)
+
+
+def test_resources_of_source_that_was_compiled_before():
+    source = 'extern "C" __global__ void pick(int* x) { volatile int a[64]; a[*x] = 1; *x = a[0]; }'
+    for _ in range(2):
+        assert toolkit.resources(source, "sm_90")["pick"].stack_bytes == 256
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -50,7 +61,10 @@ def test_benchmark_kernels_neither_spill_nor_go_scalar(name, arch):
     bound = planned(WORKLOADS[name].workload, parse_device(arch))
     resources = toolkit.resources(bound.program.source, arch)
     assert [each.stack_bytes for each in resources.values()] == [0] * len(bound.launches)
-    assert any(
-        f"*({kind}*)(" in bound.program.source for kind in ("float4", "uint4", "float2", "uint2")
-    )
+    workload = bound.program.workload
+    for array in workload.arrays[:-1] if workload.kind == "reduce" else workload.arrays:
+        # Of the array itself: vectors in registers or shared memory prove nothing.
+        assert re.search(
+            rf"\*\((float|uint)[24]\*\)\(+(\w+\*\))?{array.name}_ptr\b", bound.program.source
+        )
     assert (bound.workspace_bytes > 0) == (bound.plan.family == "split")

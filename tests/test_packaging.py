@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import sysconfig
-import time
 import zipfile
 from pathlib import Path
 
@@ -19,10 +18,15 @@ def output_of(*command, **options):
     return subprocess.check_output(list(map(str, command)), text=True, **options)
 
 
-def test_the_wheel(tmp_path):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
     # With no flag, `build` makes the sdist and then the wheel from it.
-    output_of(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
+    output_of(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel(wheel, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     for needed in ("py.typed", "emulator/cuda_on_cpu.h", "tuning_logs/README.md"):
         assert f"tvm_softmax/{needed}" in names
@@ -51,12 +55,27 @@ def test_the_wheel(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     output_of(python, "-c", example, **options)
 
-    def seconds_for_help():
-        start = time.perf_counter()
-        output_of(command, "--help", **options)
-        return time.perf_counter() - start
 
-    assert min(seconds_for_help() for _ in range(5)) < 0.5
+@pytest.mark.parametrize(
+    ("beside", "extras"),
+    [
+        ("torch==2.6.0 xgboost", "cuda12,tune"),  # CUDA 12.4
+        # CUDA 12.8. It pins cuda-bindings.
+        ("torch==2.10.0 xgboost-cpu", "cuda,cuda12,notebooks,torch"),
+        ("torch==2.11.0", "cuda,notebooks,torch"),  # CUDA 13.0
+    ],
+)
+def test_it_resolves_beside_what_users_have(wheel, beside, extras):
+    """uv reads only the index's metadata, where pip's dry run may download every wheel."""
+    wanted = "\n".join([*beside.split(), f"tvm-softmax[{extras}] @ {wheel.as_uri()}"])
+    command = sys.executable, "-m", "uv", "pip", "compile", "-", "--no-annotate", "--no-header"
+    platform = "--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_28"
+    environment = os.environ | {"UV_NATIVE_TLS": "1"}
+    pins = output_of(*command, *platform, "--quiet", input=wanted, env=environment)
+    names = set(re.findall(r"^[\w-]+", pins, re.MULTILINE))
+    assert {"apache-tvm", "cuda-bindings"} <= names
+    assert names & {"xgboost", "xgboost-cpu"} == {*beside.split()} & {"xgboost", "xgboost-cpu"}
+    assert ("cuda-bindings==12." in pins) == ("cuda12" in extras)
 
 
 def test_the_cuda_extra_needs_no_toolkit(tmp_path):

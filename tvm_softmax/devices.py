@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 DEFAULT_ARCH = "sm_90"
+# CUDA guarantees clusters of this size. Whole data-centre chips allow 16; others may not.
+PORTABLE_CLUSTER = 8
 _OLDEST = 75
 # A common card of each architecture, for planning without one at hand.
 _MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 100: 148, 120: 170}
@@ -16,6 +18,8 @@ _MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 100: 148,
 class Device:
     capability: int
     multiprocessors: int
+    # The largest cluster that there is known to be room for.
+    cluster_room: int = 16
 
     def __post_init__(self) -> None:
         if self.capability < _OLDEST:
@@ -30,8 +34,8 @@ class Device:
         """How many blocks can read each other's shared memory."""
         if self.capability < 90:
             return 1
-        # CUDA guarantees 8. Whole data-centre chips allow 16; their MIG slices may not.
-        return 16 if self.capability < 110 and self.multiprocessors >= 100 else 8
+        whole = self.capability < 110 and self.multiprocessors >= 100
+        return min(16 if whole else PORTABLE_CLUSTER, self.cluster_room)
 
 
 def parse_device(target: Any) -> Device:

@@ -3,7 +3,20 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
+from pathlib import Path
 from types import ModuleType
+
+# What to install where an extra will not do.
+_PACKAGES = {
+    "cuda": "cuda-bindings nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-cuda-cccl nvidia-cuda-crt",
+    "cuda12": '"cuda-bindings<13" nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 '
+    "nvidia-cuda-cccl-cu12",
+    "onnx": "onnx==1.18.0",
+    "plot": "matplotlib",
+    "tune": "cloudpickle psutil tornado",
+    "xgboost": "xgboost-cpu",
+}
 
 
 class MissingPartError(ImportError):
@@ -15,6 +28,10 @@ class DeviceError(RuntimeError):
 
 
 def install_hint(extra: str) -> str:
+    """With TVM 0.19 it names packages: an extra would bring TVM 0.27, and write over the user's."""
+    tvm = importlib.util.find_spec("tvm")
+    if extra == "xgboost" or (tvm and tvm.origin and Path(tvm.origin).with_name("relay").is_dir()):
+        return f"pip install {_PACKAGES.get(extra, extra)}"
     return f'pip install ".[{extra}]" in a checkout of tvm-softmax'
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from . import functions, toolkit
 from . import plan as geometry
-from .devices import Device, parse_device
+from .devices import Device
 from .dtypes import parse_dtype
 from .files import PathLike, atomic_path, check_output
 from .planner import choose_cases
@@ -169,6 +169,7 @@ class Kernel:
         path = check_output(path)
         if path.suffix not in (".so", ".tar"):
             raise ValueError(f"path must end in .so or .tar for TVM to load it, not {path.name!r}")
+        toolkit.require(self._program.arch)
         compute = dense((), self._program.workload.compute_dtype)
         layouts = {
             name: compute if layout == NUMBER and name not in self._constants else layout
@@ -222,12 +223,12 @@ def _with_defaults(op: str | Elementwise, options: Mapping[str, Any]) -> dict[st
 
 def _device_of(target: Any) -> Device:
     if target in (None, "cuda", {"kind": "cuda"}):
-        return gpu.default_device()
-    if isinstance(target, str) and "/" in target:  # A tag, such as nvidia/nvidia-h100.
+        target = gpu.default_device()
+    elif isinstance(target, str) and "/" in target:  # A tag, such as nvidia/nvidia-h100.
         from .compat import tvm
 
         target = tvm.target.Target(target)
-    return parse_device(target)
+    return gpu.device_for(target)
 
 
 def build(

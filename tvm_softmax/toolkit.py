@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import re
+import secrets
+import sys
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import cache as disk
@@ -30,17 +34,40 @@ class Resources(NamedTuple):
     stack_bytes: int
 
 
+@cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None without a driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def extra() -> str:
+    """The extra whose compiler suits the driver."""
+    return "cuda12" if (driver_version() or (13, 0)) < (13, 0) else "cuda"
+
+
+def _load_from_wheel(library: str) -> bool:
+    paths = (Path(folder, "nvidia", library) for folder in sys.path)
+    return any(path.exists() and ctypes.CDLL(str(path)) for path in paths)
+
+
 def preload_cudart() -> None:
     """TVM finds libcudart only if it is already loaded or on the loader's path."""
-    with contextlib.suppress(ImportError, RuntimeError):
-        from cuda import pathfinder
+    # TVM's wheel needs 13. Once a framework has loaded 12, pathfinder looks no further.
+    if not _load_from_wheel("cu13/lib/libcudart.so.13"):
+        with contextlib.suppress(ImportError, RuntimeError):
+            from cuda import pathfinder
 
-        pathfinder.load_nvidia_dynamic_lib("cudart")
+            pathfinder.load_nvidia_dynamic_lib("cudart")
 
 
 @cache
 def _nvrtc() -> Any:
-    return import_optional("cuda.bindings.nvrtc", "cuda", "Compiling for a GPU")
+    if extra() == "cuda12":  # Given both, pathfinder takes 13, whose code this driver refuses.
+        _load_from_wheel("cuda_nvrtc/lib/libnvrtc.so.12")
+    return import_optional("cuda.bindings.nvrtc", extra(), "Compiling for a GPU")
 
 
 @cache
@@ -48,17 +75,34 @@ def nvrtc_version() -> tuple[int, int]:
     try:
         _, major, minor = _nvrtc().nvrtcVersion()
     except RuntimeError as error:
-        raise MissingPartError(f"NVRTC was not found: run {install_hint('cuda')}.") from error
+        raise MissingPartError(f"NVRTC was not found: run {install_hint(extra())}.") from error
     return major, minor
 
 
 @cache
 def header_folders() -> tuple[str, ...]:
-    pathfinder = import_optional("cuda.pathfinder", "cuda", "Compiling for a GPU")
-    folders = tuple(pathfinder.find_nvidia_header_directory(part) for part in ("cudart", "cccl"))
-    if None in folders:
-        raise MissingPartError(f"CUDA's headers were not found: run {install_hint('cuda')}.")
-    return folders
+    """Those that came with the loaded NVRTC, since two CUDAs may be installed; or else any."""
+    nvrtc_version()
+    pathfinder = import_optional("cuda.pathfinder", extra(), "Compiling for a GPU")
+    root = Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path).resolve().parents[1]
+
+    def find(part: str, header: str, *own: str) -> str | None:
+        beside = (str((root / each).resolve()) for each in own if (root / each / header).exists())
+        return next(beside, None) or pathfinder.find_nvidia_header_directory(part)
+
+    runtime = find("cudart", "cuda_fp16.h", "include", "../cuda_runtime/include")
+    if runtime is None:
+        raise MissingPartError(f"CUDA's headers were not found: run {install_hint(extra())}.")
+    # torch brings no C++ library, and most kernels need none.
+    cccl = find("cccl", "cuda/std/version", "include/cccl", "include", "../cuda_cccl/include")
+    return (runtime, cccl) if cccl else (runtime,)
+
+
+def require(arch: str) -> None:
+    """Says that nothing can be compiled for `arch`, before time goes into generating it."""
+    header_folders()
+    if arch not in [f"sm_{each}" for each in _nvrtc().nvrtcGetSupportedArchs()[1]]:
+        raise DeviceError("NVRTC {}.{} cannot compile for {}".format(*nvrtc_version(), arch))
 
 
 def cubin(source: str, arch: str, options: tuple[str, ...] = ()) -> bytes:
@@ -68,7 +112,9 @@ def cubin(source: str, arch: str, options: tuple[str, ...] = ()) -> bytes:
 
 
 def resources(source: str, arch: str) -> dict[str, Resources]:
-    _, log = _compile(source, arch, ("--ptxas-options=-v",))
+    # Beside a driver NVRTC caches what it has assembled, and then reports nothing.
+    unseen = f"{source}\n__device__ int unseen_{secrets.token_hex(8)};"
+    _, log = _compile(unseen, arch, ("--ptxas-options=-v",))
     pattern = r"properties for (\w+)\s.*?(\d+) bytes stack frame.*?Used (\d+) registers"
     found = re.findall(pattern, log, re.DOTALL)
     return {name: Resources(int(registers), int(stack)) for name, stack, registers in found}
@@ -76,7 +122,6 @@ def resources(source: str, arch: str) -> dict[str, Resources]:
 
 def _compile(source: str, arch: str, options: tuple[str, ...]) -> tuple[bytes, str]:
     nvrtc = _nvrtc()
-    nvrtc_version()
     lean = _PRELUDE.sub(_INTEGER_TYPES, source)
     if not re.search("std::|<cuda/|__asm__", lean):
         source = lean
@@ -88,6 +133,8 @@ def _compile(source: str, arch: str, options: tuple[str, ...]) -> tuple[bytes, s
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             errors = [line for line in log.strip("\0").splitlines() if "error" in line]
+            if header := re.search(r'not open source file "(.+?)"', log):
+                raise MissingPartError(f"{header[1]} was not found: run {install_hint(extra())}.")
             raise DeviceError(f"NVRTC cannot compile for {arch}: {(errors or [status.name])[0]}")
         return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:

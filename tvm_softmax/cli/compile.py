@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from .. import toolkit
 from ..files import check_output
 from .model_options import add_model_options, module_from
 from .options import add_arch_option, add_records_option, device_from
@@ -20,6 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     path, arch = check_output(arguments.output, [arguments.model]), device_from(arguments).arch
     if path.suffix not in (".so", ".tar"):
         raise ValueError(f"the output must end in .so or .tar for TVM to load it: {path.name}")
+    toolkit.require(arch)
 
     from ..relax import pipeline
     from ..relax.export import export

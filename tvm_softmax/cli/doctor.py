@@ -6,10 +6,16 @@ import argparse
 import importlib.util
 from collections.abc import Callable
 
-from .. import cache
+from .. import cache, toolkit
 from ..errors import DeviceError, MissingPartError, install_hint
 
-_EXTRAS = {"onnx": "onnx", "matplotlib": "plot", "xgboost": "tune", "torch": "torch"}
+_EXTRAS = {
+    "onnx": "onnx",
+    "matplotlib": "plot",
+    "tornado": "tune",
+    "xgboost": "xgboost",
+    "torch": "torch",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +29,25 @@ def _tvm() -> str:
     return f"{tvm.__version__}: {parts}"
 
 
+def _tvm_cuda() -> str:
+    from ..compat import HAS_S_TIR, tvm
+
+    if tvm.runtime.enabled("cuda") and not (HAS_S_TIR and toolkit.extra() == "cuda12"):
+        return "this TVM has CUDA"
+    if not HAS_S_TIR:
+        raise MissingPartError("this TVM was built without CUDA: build TVM 0.19 with USE_CUDA=ON")
+    need = f"a driver for CUDA 13, and {install_hint('cuda')}"
+    raise MissingPartError(f"to run models and TVM tensors on a GPU, TVM needs {need}")
+
+
+def _launch() -> str:
+    from ..runtime import gpu
+
+    for index in range(gpu.count()):
+        gpu.get(index).try_launch()
+    return "a kernel ran, on a driver for CUDA {}.{}".format(*toolkit.driver_version() or "??")
+
+
 def _gpus() -> str:
     from ..runtime import gpu
 
@@ -31,10 +56,10 @@ def _gpus() -> str:
 
 
 def _nvrtc() -> str:
-    from .. import toolkit
     from ..runtime import gpu
 
     arch = gpu.default_device().arch
+    toolkit.require(arch)
     toolkit.cubin("#include <cuda_fp16.h>\n__global__ void twice(half* x) { *x += *x; }", arch)
     return "{}.{}, compiles for {}".format(*toolkit.nvrtc_version(), arch)
 
@@ -45,12 +70,12 @@ def _emulator() -> str:
     return f"compiles with {' '.join(compiler())}"
 
 
-def _report(name: str, probe: Callable[[], str]) -> bool:
+def _report(name: str, probe: Callable[[], str], absent: str = "MISSING") -> bool:
     try:
         found, text = True, probe()
     except (ImportError, MissingPartError, DeviceError, ValueError) as error:
         found, text = False, str(error)
-    print(f"{'ok' if found else 'MISSING':<8} {name:<11} {text}")
+    print(f"{'ok' if found else absent:<8} {name:<11} {text}")
     return found
 
 
@@ -59,11 +84,21 @@ def run(arguments: argparse.Namespace) -> None:
 
     probes = {"TVM": _tvm, "GPU": _gpus, "NVRTC": _nvrtc, "emulator": _emulator}
     found = {name: _report(name, probe) for name, probe in probes.items()}
+    on_gpu = found["GPU"] and gpu.count()
+    needed = ["TVM", "GPU", "NVRTC" if on_gpu else "emulator"]
+    if on_gpu and found["NVRTC"]:
+        found["launch"] = _report("launch", _launch)
+        needed.append("launch")
+    if found["TVM"]:
+        from ..compat import HAS_S_TIR
+
+        # Eager functions launch their kernels themselves. Relay has only TVM to do it.
+        found["TVM CUDA"] = _report("TVM CUDA", _tvm_cuda, "optional" if HAS_S_TIR else "MISSING")
+        needed += ["TVM CUDA"] if on_gpu and not HAS_S_TIR else []
     _report("cache", lambda: str(cache.folder()))
     for module, extra in _EXTRAS.items():
         present = importlib.util.find_spec(module) is not None
         hint = "" if present else f"for it, run {install_hint(extra)}"
         print(f"{'ok' if present else 'optional':<8} {module:<11} {hint}".rstrip())
-    needed = ["TVM", "GPU", "NVRTC" if found["GPU"] and gpu.count() else "emulator"]
     if missing := [name for name in needed if not found[name]]:
         raise DeviceError(f"kernels cannot run until this is put right: {', '.join(missing)}")

@@ -12,12 +12,12 @@ import tvm
 from tvm import relax, tirx
 from tvm.tirx.build import split_host_device_mods
 
-from ..devices import Device
+from ..devices import DEFAULT_ARCH, Device
 from ..plan import Launch
 from ..runtime import gpu
 from ..runtime.lowering import cuda_target
 from . import passes
-from .rule import SCHEDULE, device_of
+from .rule import SCHEDULE
 from .sampling import SECTOR_BYTES, Sample, sample
 
 # Below these a kernel takes a few microseconds, whatever its schedule.
@@ -103,7 +103,7 @@ def _reports(name: str, function: tirx.PrimFunc, target: Any) -> list[KernelRepo
     reports = []
     for kernel in sorted(kernels, key=lambda text: (len(text), text)):
         seen = sample(kernels[kernel])
-        findings = tuple(_findings(seen, device_of(target))) if seen else ()
+        findings = tuple(_findings(seen, gpu.device_for(target))) if seen else ()
         reports.append(KernelReport(kernel, seen.launch if seen else None, findings))
     return reports
 
@@ -144,7 +144,7 @@ def audit(
     if pipeline not in ("stock", "ours"):
         raise ValueError(f"pipeline must be 'stock' or 'ours', not {pipeline!r}")
     target = passes.checked_target(target or cuda_target(gpu.default_device().arch))
-    target = target if target.host else target.with_host(cuda_target(device_of(target).arch).host)
+    target = target if target.host else target.with_host(cuda_target(DEFAULT_ARCH).host)
     module = _with_sizes(module, sizes or {})
     build = relax.get_default_pipeline if pipeline == "stock" else passes.pipeline
     functions = _functions(build(target)(module))

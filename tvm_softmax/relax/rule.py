@@ -8,7 +8,6 @@ from tvm import s_tir, tirx
 from tvm.s_tir.dlight import ScheduleRule
 
 from ..compat import dtype_of
-from ..devices import Device, parse_device
 from ..plan import Case
 from ..planner import choose_cases
 from ..runtime import gpu
@@ -18,12 +17,6 @@ from .matching import Match, match
 
 # The attribute that marks a function as ours. It holds the workload and the plans, in words.
 SCHEDULE = "tvm_softmax.schedule"
-
-
-def device_of(target: Any) -> Device:
-    """The GPU at hand if it has the target's architecture, since it may be a small one."""
-    named, present = parse_device(target), gpu.default_device()
-    return present if present.arch == named.arch else named
 
 
 class Rule(ScheduleRule):
@@ -40,7 +33,7 @@ class Rule(ScheduleRule):
         found = match(func) if target.kind.name == "cuda" else None
         if found is None:
             return None
-        workload, device = found.workload, device_of(target)
+        workload, device = found.workload, gpu.device_for(target)
         if workload.symbols:
             cases = choose_cases(workload, device)
         else:

@@ -6,23 +6,24 @@ import ctypes
 import glob
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from .. import toolkit
-from ..devices import DEFAULT_ARCH, Device, parse_device
-from ..errors import DeviceError, import_optional
+from ..devices import DEFAULT_ARCH, PORTABLE_CLUSTER, Device, parse_device
+from ..errors import DeviceError, MissingPartError, import_optional, install_hint
 from ..plan import Launch
 from ..signatures import signatures
 
-_PORTABLE_CLUSTER = 8
 _DEFAULT_SHARED_BYTES = 48 << 10
+_PROBE = 'extern "C" __global__ void probe(int* mark) { *mark = 1; }'
 Launcher = Callable[[Sequence[int | float], int], None]
 
 
 @cache
 def driver() -> Any:
-    return import_optional("cuda.bindings.driver", "cuda", "Using a GPU")
+    return import_optional("cuda.bindings.driver", toolkit.extra(), "Using a GPU")
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -61,7 +62,39 @@ class Gpu:
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
         self.name = checked(cuda.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode()
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
-        self.device = Device(10 * major + minor, self.attribute("MULTIPROCESSOR_COUNT"))
+        self._card = Device(10 * major + minor, self.attribute("MULTIPROCESSOR_COUNT"))
+
+    @cached_property
+    def device(self) -> Device:
+        """Its limits. Room for clusters depends on how the chip was cut, so the driver is asked."""
+        room = self._card.largest_cluster
+        try:
+            while room > 1 and not self._has_room_for(room):
+                room //= 2
+        except (DeviceError, MissingPartError):  # A launch will say so; planning needs no compiler.
+            room = min(room, PORTABLE_CLUSTER)
+        return replace(self._card, cluster_room=room)
+
+    def _has_room_for(self, cluster: int) -> bool:
+        # With all the shared memory, a block has a multiprocessor to itself, as our largest do.
+        shared = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        launch = Launch((cluster, 1, 1), (32, 1, 1), cluster, shared)
+        function = self._function(_PROBE, "probe", launch, ())
+        with self.allocation_allowed() as cuda:
+            config = _launch_config(launch, False, 0)
+            status, clusters = cuda.cuOccupancyMaxActiveClusters(function, config)
+        return not status and clusters > 0
+
+    def try_launch(self) -> None:
+        """Compiles and runs one kernel, and reads what it wrote."""
+        mark = ctypes.c_int(0)
+        start = self.launcher(_PROBE, "probe", Launch((1, 1, 1), (1, 1, 1)))
+        with self.memory(4) as pointer:
+            self.upload(pointer, ctypes.addressof(mark), 4)
+            start([pointer], 0)
+            self.download(ctypes.addressof(mark), pointer, 4)
+        if mark.value != 1:
+            raise DeviceError(f"A kernel was launched on {self.name}, but wrote nothing.")
 
     def attribute(self, name: str) -> int:
         which = getattr(self._cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -75,6 +108,18 @@ class Gpu:
             yield self._cuda
         finally:
             self._cuda.cuCtxPopCurrent()
+
+    @contextmanager
+    def allocation_allowed(self) -> Iterator[Any]:
+        """As `current`. Without it, to allocate or free memory ends a capture in error, even
+        another thread's."""
+        with self.current() as cuda:
+            relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            before = checked(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
+            try:
+                yield cuda
+            finally:
+                cuda.cuThreadExchangeStreamCaptureMode(before)
 
     @contextmanager
     def memory(self, size: int) -> Iterator[int]:
@@ -98,14 +143,16 @@ class Gpu:
             checked(cuda.cuStreamSynchronize(stream))
 
     def _function(self, source: str, kernel: str, launch: Launch, options: tuple[str, ...]) -> Any:
-        with self.current() as cuda:
+        with self.allocation_allowed() as cuda:  # A first call may itself be captured.
             if (source, options) not in self._modules:
-                code = toolkit.cubin(source, self.device.arch, options)
-                self._modules[source, options] = checked(cuda.cuModuleLoadData(code))
+                loaded = cuda.cuModuleLoadData(toolkit.cubin(source, self._card.arch, options))
+                if loaded[0]:
+                    _check_driver_age()
+                self._modules[source, options] = checked(loaded)
             module = self._modules[source, options]
             function = checked(cuda.cuModuleGetFunction(module, kernel.encode()))
             wanted = {}
-            if launch.cluster > _PORTABLE_CLUSTER:
+            if launch.cluster > PORTABLE_CLUSTER:
                 wanted["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
             if launch.dynamic_shared_bytes > _DEFAULT_SHARED_BYTES:
                 wanted["MAX_DYNAMIC_SHARED_SIZE_BYTES"] = launch.dynamic_shared_bytes
@@ -141,6 +188,16 @@ class Gpu:
             return checked(cuda.cuLaunchKernelEx(config(stream), function, packed, 0))
 
         return start
+
+
+def _check_driver_age() -> None:
+    runs, compiler = toolkit.driver_version(), toolkit.nvrtc_version()
+    if runs and runs[0] < compiler[0]:
+        other = f", or run {install_hint('cuda12')}" if runs[0] == 12 else ""
+        raise DeviceError(
+            f"The driver is for CUDA {runs[0]}.{runs[1]}, too old for code from NVRTC "
+            f"{compiler[0]}.{compiler[1]}: update it{other}."
+        )
 
 
 def _cluster_attribute(blocks: int) -> Any:
@@ -180,3 +237,12 @@ def get(index: int = 0) -> Gpu:
 def default_device() -> Device:
     """The first GPU, or without one the device that the emulator stands for."""
     return get().device if count() else parse_device(DEFAULT_ARCH)
+
+
+def device_for(target: Any) -> Device:
+    """What to build for: the first GPU if it has the target's architecture, or else what every
+    device of that architecture can run."""
+    named = parse_device(target)
+    if count() and get().device.arch == named.arch:
+        return get().device
+    return replace(named, cluster_room=PORTABLE_CLUSTER)

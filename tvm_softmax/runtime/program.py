@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import cache as disk
-from .. import emulator
+from .. import emulator, toolkit
 from .. import plan as geometry
 from ..dtypes import ITEMSIZE
 from ..generalize import generalize
@@ -112,6 +112,7 @@ class BoundProgram:
 
     def run_on_gpu(self, index: int, values: Sequence[Any], stream: int) -> None:
         if index not in self._launchers:
+            toolkit.require(self.program.arch)
             self._launchers[index] = [
                 (gpu.get(index).launcher(self.program.source, name, launch, waits=True), pick)
                 for name, launch, pick in self._kernels()

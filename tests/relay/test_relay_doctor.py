@@ -1,0 +1,21 @@
+"""`doctor` on TVM 0.19, in a process without the tests' code generator."""
+
+import subprocess
+import sys
+
+from tvm_softmax.errors import install_hint
+
+
+def test_doctor_says_that_this_build_has_no_cuda():
+    command = [sys.executable, "-m", "tvm_softmax", "doctor"]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "Relay, AutoTVM, Ansor" in report
+    assert "built without CUDA" in report
+    assert "pip install torch" in report
+    assert ".[" not in report
+
+
+def test_no_advice_brings_the_other_tvm():
+    for extra in ("cuda", "cuda12", "onnx", "plot", "torch", "tune", "xgboost"):
+        assert ".[" not in install_hint(extra)
+        assert "tvm" not in install_hint(extra)
