@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run kernels on the GPU, not the emulator")
+    parser.addoption("--timing", action="store_true", help="also check speed, on an idle GPU")
 
 
 def pytest_configure(config):
@@ -37,10 +38,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    other = "emulator" if config.getoption("--gpu") else "gpu"
-    left_out = [item for item in items if item.get_closest_marker(other)]
+    unwanted = ["emulator" if config.getoption("--gpu") else "gpu"]
+    unwanted += [] if config.getoption("--timing") else ["timing"]
+    left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
     config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
 
 
 def _skipped_if_a_module_is_missing(report, node):
