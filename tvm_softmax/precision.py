@@ -153,24 +153,32 @@ def _entries(content: Any, keys: Collection[str], where: str) -> Iterator[tuple[
             yield known, value
 
 
+def _defaults(known: Collection[str]) -> dict[str, str]:
+    return {op: c for c, ops, _ in _rows() for op in ops if op in known and c != UNLISTED}
+
+
 def colours(lists: Lists, known: Collection[str]) -> dict[str, str]:
-    """The list that each op is on, after the changes in `lists`: a file, or its content.
+    """The list that each op is on, after the changes in `lists`."""
+    return _defaults(known) | changes(lists, known)
+
+
+def changes(lists: Lists, known: Collection[str]) -> dict[str, str]:
+    """The list of each op that `lists` names: a file, or its content.
 
     `known` names the installed TVM's ops, without "relax.". An op that leaves the black or the
     white list turns gray, and one that leaves the gray list keeps the model's types.
     """
-    result = {op: c for c, ops, _ in _rows() for op in ops if op in known and c != UNLISTED}
+    if lists is None:
+        return {}
     source = "the precision list"
-    if lists is not None and not isinstance(lists, Mapping):
+    if not isinstance(lists, Mapping):
         source, lists = f"{source} {lists}", _read(Path(lists).expanduser())
-    elif lists is None:
-        return result
     spellings = _spellings(known)
     added: dict[str, str] = {}
     removed: set[tuple[str, str]] = set()
-    for title, changes in _entries(lists, [f"{c}-list" for c in (BLACK, WHITE, GRAY)], source):
+    for title, actions in _entries(lists, [f"{c}-list" for c in (BLACK, WHITE, GRAY)], source):
         colour, where = title.removesuffix("-list"), f"{title} of {source}"
-        for action, names in _entries(changes, ("to-add", "to-remove"), where):
+        for action, names in _entries(actions, ("to-add", "to-remove"), where):
             for name in names if isinstance(names, list | tuple) else [names]:
                 for op in _ops_named(name, spellings, where):
                     if action == "to-remove":
@@ -179,5 +187,6 @@ def colours(lists: Lists, known: Collection[str]) -> dict[str, str]:
                         raise ValueError(f"{source} adds {name} to {added[op]}-list and {title}")
                     if (op, colour) in removed and added.get(op) == colour:
                         raise ValueError(f"{where} both adds and removes {name}")
-    moved = {op: UNLISTED if c == GRAY else GRAY for op, c in removed if result.get(op) == c}
-    return result | moved | added
+    defaults = _defaults(known)
+    moved = {op: UNLISTED if c == GRAY else GRAY for op, c in removed if defaults.get(op) == c}
+    return moved | added

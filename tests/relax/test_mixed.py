@@ -1,17 +1,22 @@
 """Precision lists: the file, and what they do to a Relax model."""
 
 import json
+import math
 
 import model_cases as cases
 import numpy as np
+import onnx
+import precision_cases
 import pytest
 import tvm
-from relax_support import Built, imported, module_of, normal, through_compile
+from relax_support import Built, call, imported, module_of, normal, target, through_compile
 from tvm import relax
 from tvm.relax import op
 
 import tvm_softmax as ts
 from tvm_softmax.precision import colours
+from tvm_softmax.relax.emulation import EmulatedModel
+from tvm_softmax.runtime import gpu
 
 KNOWN = ("sum", "nn.softmax", "matmul", "add", "floor", "permute_dims")
 LISTS = {"white-list": {"to-add": ["ReduceSumD"]}, "black-list": {"to-remove": ["SoftmaxV2"]}}
@@ -95,16 +100,113 @@ def test_the_lists_decide_each_ops_type(lists, narrow):
     assert {name for name, dtype in types_by_op(module).items() if dtype == "float16"} == narrow
     powers = np.exp(np.maximum(x @ weights, 0))
     expected = (powers / powers.sum(1, keepdims=True) / 2).sum(0)
-    np.testing.assert_allclose(Built(module)(x), expected, 5e-3, strict=True)
+    np.testing.assert_allclose(run(module, x), expected, 5e-3, strict=True)
 
 
-def test_products_accumulate_in_float32_and_a_huge_mask_value_stays_finite():
-    model = cases.attention_block((1, 1, 4, 8), boolean=True)
-    inputs = cases.random_inputs(model) | {"mask": np.zeros((1, 1, 1, 4), bool)}
+def run(module, *inputs):
+    """On the GPU if there is one. LLVM rounds to float16 as it does, and builds in less time."""
+    if gpu.count():
+        return Built(module)(*inputs)
+    return call(relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"], inputs)
+
+
+def products(module):
+    """The types that each product reads and sums in."""
+    found = []
+
+    def note(node):
+        if isinstance(node, tvm.ir.Call) and node.op.name in ("relax.matmul", "relax.nn.conv2d"):
+            found.append((str(node.args[0].ty.dtype), str(node.ty.dtype)))
+
+    relax.analysis.post_order_visit(module["main"], note)
+    return found
+
+
+NARROW = ("float16", "float32")
+
+
+@pytest.mark.parametrize("name", precision_cases.BODIES)
+def test_what_float16_cannot_hold_stays_in_float32(name):
+    model, inputs, expected = precision_cases.case(name)
     module = ts.relax.mixed_precision()(imported(model))
+    assert products(module)[0] == NARROW
+    precision_cases.assert_close(run(module, *inputs.values()), expected)
+
+
+def test_a_convolutions_sum_may_pass_65504():
+    def network(x):
+        c = op.nn.conv2d(x, relax.const(np.ones((2, 1, 1, 1), "float32")))
+        return c / op.sum(c)
+
+    module = ts.relax.mixed_precision()(module_of(network, ((1, 1, 16, 16), "float32")))
+    assert products(module) == [NARROW]
+    result = run(module, np.full((1, 1, 16, 16), 300, "float32"))
+    np.testing.assert_allclose(result, 1 / 512, 1e-6)
+
+
+def test_a_clip_takes_a_bound_past_float16_and_integers():
+    def network(x, counts):
+        return op.clip(op.matmul(x, x), 0, 3.4e38) + op.clip(counts, 0, 1).astype("float32")
+
+    module = module_of(network, ((2, 2), "float32"), ((2,), "int32"))
+    x = np.array([[300, 0], [-1, 1]], "float32")
+    result = run(ts.relax.mixed_precision()(module), x, np.array([0, 7], "int32"))
+    np.testing.assert_array_equal(result, [[90000, 1], [0, 2]])
+
+
+@pytest.mark.parametrize("name", ["computed mask", "clipped norm", "large sum", "large variance"])
+def test_products_are_narrow_again_once_values_are_bounded(name):
+    model, _, _ = precision_cases.case(name)
+    model.graph.node.append(onnx.helper.make_node("MatMul", ["y", "w"], ["z"]))
+    model.graph.output[0].name = "z"
+    assert products(ts.relax.mixed_precision()(imported(model))) == [NARROW, NARROW]
+
+
+def test_a_norm_bounds_embeddings_too():
+    def network(tokens):
+        x = op.take(relax.const(normal(8, 8) / 50), tokens, 0)
+        scale = op.sqrt(op.mean(x * x, 1, True) + relax.const(1e-12, "float32"))
+        return op.matmul(x / scale, relax.const(normal(8, 8)))
+
+    assert products(ts.relax.mixed_precision()(module_of(network, ((4,), "int64")))) == [NARROW]
+
+
+def test_a_users_list_wins_over_the_ranges():
+    model = imported(precision_cases.case("large sum")[0])
+    assert types_by_op(ts.relax.mixed_precision()(model))["divide"] == "float32"
+    module = ts.relax.mixed_precision({"white-list": {"to-add": ["Div"]}})(model)
+    assert types_by_op(module)["divide"] == "float16"
+
+
+def test_float64_is_left_alone():
+    module = module_of(lambda x: op.nn.softmax(op.matmul(x, x) + x), ((2, 2), "float64"))
+    tvm.ir.assert_structural_equal(ts.relax.mixed_precision()(module), module)
+
+
+def test_products_accumulate_in_float32():
+    """In float16, 2048 + 1 is 2048."""
+    module = module_of(op.matmul, ((2, 4096), "float32"), ((4096, 2), "float32"))
+    ones = np.ones((2, 4096), "float32")
+    # 1 + 2**-12 is 1 in float16, which shows the type that the product reads.
+    result = Built(ts.relax.mixed_precision()(module))(ones + 2**-12, ones.T.copy())
+    np.testing.assert_array_equal(result, np.full((2, 2), 4096))
+
+
+def test_a_small_product_gets_more_blocks_than_in_float32_and_no_tensor_cores():
+    module = module_of(op.matmul, ((128, 72), "float32"), ((72, 384), "float32"))
+    lowered = ts.relax.pipeline(target())(ts.relax.mixed_precision()(module))
+    model, x, w = EmulatedModel(lowered, target()), normal(128, 72), normal(72, 384)
+    result = model(tvm.runtime.tensor(x), tvm.runtime.tensor(w)).numpy()
+    x, w = (each.astype("float16").astype("float64") for each in (x, w))
+    np.testing.assert_allclose(result, x @ w, 0, 1e-3)
+    assert [math.prod(each.grid) for name, each in model.launches if "matmul" in name] == [96]
+    assert "wmma::" not in model.source
+
+
+def test_attention_keeps_its_softmax_in_our_kernel():
+    module = ts.relax.mixed_precision()(imported(cases.attention_block((1, 1, 4, 8), boolean=True)))
     assert ts.relax.audit(module)[0].findings == ()
-    result = Built(module)(*inputs.values())
-    np.testing.assert_allclose(result, cases.reference(model, inputs), 5e-3, 1e-3)
+    assert products(module) == [NARROW] * 3
 
 
 def test_a_convolution_runs_in_float16_through_compile(monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """Precision lists on Relay."""
 
 import numpy as np
+import precision_cases
 import pytest
 
 from tvm_softmax.compat import tvm
@@ -31,9 +32,9 @@ def narrow_ops(module):
     return found - {"cast"}
 
 
-def run(module, x):
+def run(module, *inputs):
     executor = relay.create_executor("graph", module, tvm.cpu(), "llvm")
-    return executor.evaluate()(x).numpy()
+    return executor.evaluate()(*inputs).numpy()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,41 @@ def test_a_black_sum_in_a_float16_model_runs_in_float32():
     assert (result, result.dtype) == (4096, "float16")
 
 
-def test_tvms_own_lists_are_put_back():
+@pytest.mark.parametrize("name", precision_cases.BODIES)
+def test_what_float16_cannot_hold_stays_in_float32(name):
+    model, inputs, expected = precision_cases.case(name)
+    module = mixed_precision()(relay.frontend.from_onnx(model)[0])
+    assert "nn.dense" in narrow_ops(module)
+    arguments = [inputs[each.name_hint] for each in module["main"].params]
+    precision_cases.assert_close(run(module, *arguments), expected)
+
+
+def test_a_convolutions_sum_may_pass_65504():
+    x = relay.var("x", shape=(1, 1, 16, 16))
+    c = relay.nn.conv2d(x, relay.const(np.ones((2, 1, 1, 1), "float32")))
+    module = mixed_precision()(tvm.IRModule.from_expr(c / relay.sum(c)))
+    assert narrow_ops(module) == {"nn.conv2d"}
+    result = run(module, np.full((1, 1, 16, 16), 300, "float32"))
+    np.testing.assert_allclose(result, 1 / 512, 1e-6)
+
+
+def test_products_accumulate_in_float32():
+    x = relay.var("x", shape=(1, 4099))
+    module = mixed_precision()(tvm.IRModule.from_expr(relay.nn.dense(x, x)))
+    # 1 + 2**-12 is 1 in float16, which has no 4099.
+    assert run(module, np.full((1, 4099), 1 + 2**-12, "float32")) == 4099
+
+
+def test_float64_is_left_alone():
+    x = relay.var("x", shape=X.shape, dtype="float64")
+    hidden = relay.nn.dense(x, relay.const(WEIGHTS.astype("float64"), "float64"))
+    module = mixed_precision()(tvm.IRModule.from_expr(relay.nn.relu(hidden)))
+    values = X.astype("float64") * 1e-30
+    expected = np.maximum(values @ WEIGHTS.T, 0)
+    np.testing.assert_allclose(run(module, values), expected, 1e-12, strict=True)
+
+
+def test_tvms_own_lists_are_untouched():
     mixed_precision({"black-list": {"to-add": ["nn.dense"]}})(network())
     assert narrow_ops(relay.transform.ToMixedPrecision()(network())) == {"nn.dense", "nn.relu"}
 

@@ -5,34 +5,75 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from .. import precision
-from ..precision import BLACK, GRAY, WHITE
+from ..precision_choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
 
-_HALF, _SINGLE = "float16", "float32"
+# TVM's importer makes ONNX's Clip of PrimFuncs with these names.
+_BOUNDING_FUNCTIONS = ("maximum", "minimum")
 
 
 def _dtype(value: Any) -> str:
     return str(value.ty.dtype) if isinstance(value.ty, relax.TensorType) else ""
 
 
-def _overflows(value: Any) -> bool:
-    """As a mask of -3e38 would, which as -inf turns a wholly masked row into NaN."""
-    if not isinstance(value, tvm.ir.GenericConst):
-        return False
-    numbers = value.value.numpy()
-    return bool((np.abs(numbers[np.isfinite(numbers)]) > np.finfo(_HALF).max).any())
+def _op(value: Any) -> str:
+    return getattr(getattr(value, "op", None), "name", "").removeprefix("relax.")
 
 
-def _floats(arguments: Any) -> Iterator[Any]:
-    for argument in arguments:
-        if isinstance(argument, relax.Tuple):
-            yield from _floats(argument.fields)
-        elif _dtype(argument) in (_HALF, _SINGLE):
-            yield argument
+@relax.expr_functor.visitor
+class _Reader(relax.PyExprVisitor):
+    """Describes a function to the `Chooser`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: dict[Any, Value] = {}
+        self._aliases: dict[Any, Any] = {}
+        self._inputs: dict[Any, Value] = {}
+
+    def visit_match_cast_(self, binding: Any) -> None:
+        self.visit_var_binding_(binding)
+
+    def visit_var_binding_(self, binding: Any) -> None:
+        var, value = binding.var, binding.value
+        self.visit_expr(value)
+        if isinstance(value, relax.Var | relax.Tuple | tvm.ir.GenericConst):
+            self._aliases[var] = value
+        elif isinstance(value, relax.TupleGetItem):
+            self._note(var, "tuple", [value.tuple_value], fixed=True)
+        elif isinstance(value, relax.If):
+            self._note(var, "tuple", [value.true_branch.body, value.false_branch.body], fixed=True)
+        elif _op(value) == "call_tir":
+            name = value.args[0].name_hint.rstrip("0123456789")
+            self._note(var, name * (name in _BOUNDING_FUNCTIONS), value.args[1:2], fixed=True)
+        elif _op(value) == "nn.pad":
+            self._note(var, "nn.pad", [*value.args, value.attrs.pad_value])
+        elif isinstance(value, tvm.ir.Call):
+            self._note(var, _op(value), value.args)
+
+    def _note(self, var: Any, op: str, arguments: Any, fixed: bool = False) -> None:
+        operands = operands_of(op, [each for one in arguments for each in self._values(one)])
+        self.results[var] = Value(_dtype(var), op, operands, fixed=fixed)
+
+    def _values(self, argument: Any) -> Iterator[Value]:
+        if isinstance(argument, float):
+            yield constant(argument)
+        elif argument in self._aliases:
+            yield from self._values(self._aliases[argument])
+        elif argument in self.results:
+            if isinstance(argument.ty, relax.TensorType | relax.TupleType):
+                yield self.results[argument]
+        elif isinstance(argument, relax.Tuple):
+            for field in argument.fields:
+                yield from self._values(field)
+        elif isinstance(argument, tirx.FloatImm | tirx.IntImm):
+            yield constant(argument.value)
+        elif isinstance(argument, tvm.ir.GenericConst) and _dtype(argument) in (HALF, SINGLE):
+            yield constant(argument.value.numpy(), _dtype(argument))
+        elif isinstance(argument.ty, relax.TensorType | relax.TupleType):
+            yield self._inputs.setdefault(argument, Value(_dtype(argument)))
 
 
 @relax.expr_functor.mutator
@@ -40,94 +81,98 @@ class _Caster(relax.PyExprMutator):
     """Every variable keeps its type, through a cast after the op. A listed op reads from before
     that cast, which is dropped if nothing else needs it."""
 
-    def __init__(self, module: tvm.IRModule, colours: Mapping[str, str]) -> None:
+    def __init__(self, module: tvm.IRModule, chooser: Chooser) -> None:
         super().__init__(module)
-        self._colours = colours
+        self._chooser = chooser
+        self._types: Mapping[Any, str | None] = {}
         self._before_cast: dict[Any, Any] = {}
 
-    def visit_call_(self, call: Any) -> Any:
-        call = self.visit_expr_post_order(call)
-        colour = self._colours.get(getattr(call.op, "name", "").removeprefix("relax."))
-        arguments = [self._inlined(argument) for argument in call.args]
-        floats = list(_floats(arguments))
-        if colour not in (WHITE, GRAY, BLACK) or not floats:
-            return call
-        narrow = colour == WHITE or (
-            colour == GRAY and any(_dtype(self._source(each)) == _HALF for each in floats)
-        )
-        dtype = _HALF if narrow and not any(map(_overflows, floats)) else _SINGLE
-        original = self.builder_.normalize(call).ty
-        attrs = _accumulating_in_float32(call.attrs) if colour == WHITE else call.attrs
-        cast = [self._cast(self._source(each), dtype) for each in arguments]
-        result = self.builder_.emit(relax.Call(call.op, cast, attrs, call.ty_args))
-        if isinstance(original, relax.TupleType):
-            items = [self.builder_.emit(result[index]) for index in range(len(original.fields))]
-            pairs = zip(items, original.fields, strict=True)
-            return relax.Tuple([self._cast(item, str(field.dtype)) for item, field in pairs])
-        if dtype == _HALF:
-            result = self._cast(result, _HALF)
-        return relax.op.astype(result, original.dtype) if _dtype(result) else result
+    def rewrite(self, function: Any) -> Any:
+        reader = _Reader()
+        reader.visit_expr(function)
+        types = self._chooser.types(list(reader.results.values()))
+        self._types = {var: types.get(value) for var, value in reader.results.items()}
+        return self.visit_expr(function)
 
     def visit_var_binding_(self, binding: Any) -> None:
-        value = self.visit_expr(binding.value)
-        is_our_cast = (
-            getattr(getattr(value, "op", None), "name", "") == "relax.astype"
-            and getattr(getattr(binding.value, "op", None), "name", "") != "relax.astype"
-        )
-        source = value.args[0] if is_our_cast else None
-        if source is not None and _dtype(source) == _dtype(binding.var):
-            value = source
-        self.builder_.emit_normalized(relax.VarBinding(binding.var, self.builder_.normalize(value)))
-        # Only these end with their block, as the value before the cast does.
-        if source is not None and isinstance(binding.var, relax.DataflowVar):
-            self._before_cast[binding.var] = source
+        var, value = binding.var, self.visit_expr(binding.value)
+        if dtype := self._types.get(var):
+            result = self._in_type(value, dtype)
+            value = self._as(result, var.ty)
+            # What is local to a dataflow block cannot stand in for one of its outputs.
+            if isinstance(var, relax.DataflowVar) or not isinstance(result, relax.DataflowVar):
+                self._before_cast[var] = result
+        self.builder_.emit_normalized(relax.VarBinding(var, self.builder_.normalize(value)))
 
-    def _inlined(self, argument: Any) -> Any:
-        """A tuple or a constant in place of the variable that holds it."""
-        bound = self.lookup_binding(argument) if isinstance(argument, relax.Var) else None
-        return bound if isinstance(bound, relax.Tuple | tvm.ir.GenericConst) else argument
+    def _in_type(self, call: Any, dtype: str) -> Any:
+        attrs = call.attrs
+        if self._chooser.accumulates(_op(call)):
+            attrs = _with_out_dtype(attrs, SINGLE)
+        elif holds_floats(str(getattr(attrs, "out_dtype", ""))):
+            attrs = _with_out_dtype(attrs, dtype)
+        arguments = [self._cast(self._source(each), dtype) for each in call.args]
+        return self.builder_.emit(relax.Call(call.op, arguments, attrs, call.ty_args))
+
+    def _as(self, value: Any, ty: Any) -> Any:
+        if isinstance(ty, relax.TupleType):
+            items = (self.builder_.emit(value[index]) for index in range(len(ty.fields)))
+            return relax.Tuple([self._as(*pair) for pair in zip(items, ty.fields, strict=True)])
+        if _dtype(value) in ("", str(getattr(ty, "dtype", ""))):
+            return value
+        return relax.op.astype(value, ty.dtype)
 
     def _source(self, value: Any) -> Any:
+        """What a variable holds before its cast, or the tuple or the constant that it holds."""
         if isinstance(value, relax.Tuple):
             return relax.Tuple([self._source(field) for field in value.fields])
+        bound = self.lookup_binding(value) if isinstance(value, relax.Var) else None
+        if isinstance(bound, relax.Tuple | tvm.ir.GenericConst):
+            return self._source(bound)
         return self._before_cast.get(value, value)
 
     def _cast(self, value: Any, dtype: str) -> Any:
         if isinstance(value, relax.Tuple):
             return relax.Tuple([self._cast(field, dtype) for field in value.fields])
-        if _dtype(value) not in (_HALF, _SINGLE) or _dtype(value) == dtype:
+        if _dtype(value) not in (HALF, SINGLE) or _dtype(value) == dtype:
             return value
         if isinstance(value, tvm.ir.GenericConst):
             return relax.const(value.value.numpy().astype(dtype))
         return self.builder_.emit(relax.op.astype(value, dtype))
 
 
-def _accumulating_in_float32(attrs: Any) -> Any:
+def _with_out_dtype(attrs: Any, dtype: str) -> Any:
     if not hasattr(attrs, "out_dtype"):
         return attrs
     fields = {
         field.name: getattr(attrs, field.name) for field in attrs.__tvm_ffi_type_info__.fields
     }
-    return tvm.ir.make_node(attrs.__tvm_ffi_type_info__.type_key, **fields | {"out_dtype": _SINGLE})
+    return tvm.ir.make_node(attrs.__tvm_ffi_type_info__.type_key, **fields | {"out_dtype": dtype})
 
 
 def mixed_precision(lists: precision.Lists = None) -> tvm.transform.Pass:
     """A pass that runs white ops in float16, black ops in float32, and gray ops as their inputs.
 
-    `lists` is a JSON file of changes to the default lists, or its content as a dict. Inputs and
-    results keep their types. Apply it before `pipeline`.
+    What float16 may not hold, such as a mask, an epsilon or a sum, stays in float32. `lists` is a
+    JSON file of changes to the default lists, or its content as a dict. Inputs and results keep
+    their types. Apply it before `pipeline`.
     """
     names = (str(name) for name in tvm.ir.Op.list_op_names())
     known = {name.removeprefix("relax.") for name in names if name.startswith("relax.")}
-    colours = precision.colours(lists, known)
+    chooser = Chooser(lists, known)
 
     @tvm.transform.module_pass(opt_level=0, name="tvm_softmax.mixed_precision")
     def run(module: tvm.IRModule, _: Any) -> tvm.IRModule:
-        caster = _Caster(module, colours)
+        caster = _Caster(module, chooser)
         for name, function in module.functions_items():
             if isinstance(function, relax.Function):
-                caster.builder_.update_func(name, caster.visit_expr(function))
-        tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
+                caster.builder_.update_func(name, caster.rewrite(function))
+        tidy = [
+            relax.transform.CanonicalizeBindings(),
+            # Three products that read one value need one cast, and so one kernel.
+            relax.transform.EliminateCommonSubexpr(call_only=True),
+            relax.transform.CanonicalizeBindings(),
+            relax.transform.DeadCodeElimination(),
+        ]
         return tvm.transform.Sequential(tidy)(caster.builder_.get())
 
     return run

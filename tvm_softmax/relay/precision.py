@@ -1,68 +1,154 @@
-"""Mixed precision with lists, for Relay."""
+"""Mixed precision for Relay. TVM's own pass decides by an op's name, and narrows float64."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from typing import Any
 
 from .. import precision
 from ..compat import require_relay, tvm
+from ..precision_choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
 
-_POLICY = "FTVMMixedPrecisionConversionType"
-# ToMixedPrecision's numbers for always, following the inputs, and never.
-_ALWAYS, _FOLLOW, _NEVER = range(3)
+require_relay("tvm_softmax.relay.mixed_precision")
 
+from tvm import relay  # noqa: E402
 
-def _policy(colour: str) -> Callable[[Any, str], list[Any]]:
-    conversion = {precision.WHITE: _ALWAYS, precision.GRAY: _FOLLOW}.get(colour, _NEVER)
-    # The type that an op with `out_dtype` accumulates in, then that of its result.
-    return lambda call, narrow: [conversion, "float32", narrow]
+# What these give depends on the type that they read, or they have no operand to compute with.
+_KEEP_THEIR_TYPES = ("cast", "cast_like", "reinterpret", "full", "arange", "one_hot")
 
 
-@contextmanager
-def _using(name: str, colour: str) -> Iterator[None]:
-    """Relay keeps its lists in the ops themselves, so they must be put back."""
-    op = tvm.ir.Op.get(name)
-    stock = op.get_attr(_POLICY)
-    op.reset_attr(_POLICY)
-    op.set_attr(_POLICY, _policy(colour))
-    try:
-        yield
-    finally:
-        op.reset_attr(_POLICY)
-        if stock is not None:
-            op.set_attr(_POLICY, stock)
+def _dtype(expr: Any) -> str:
+    return getattr(expr.checked_type, "dtype", "")
+
+
+def _op(expr: Any) -> str:
+    is_op = isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)
+    return str(expr.op.name) if is_op else ""
+
+
+def _in_order(function: Any) -> list[Any]:
+    found: list[Any] = []
+    relay.analysis.post_order_visit(function, found.append)
+    return found
+
+
+def _described(exprs: list[Any]) -> dict[Any, Value]:
+    """The results among `exprs`, for the `Chooser`."""
+    aliases = {each.var: each.value for each in exprs if isinstance(each, relay.Let)}
+    results: dict[Any, Value] = {}
+    inputs: dict[Any, Value] = {}
+
+    def values(expr: Any) -> Iterator[Value]:
+        if expr in results:
+            yield results[expr]
+        elif expr in aliases:
+            yield from values(aliases[expr])
+        elif isinstance(expr, relay.Let):
+            yield from values(expr.body)
+        elif isinstance(expr, relay.Tuple):
+            for field in expr.fields:
+                yield from values(field)
+        elif isinstance(expr, relay.Constant) and _dtype(expr) in (HALF, SINGLE):
+            yield constant(expr.data.numpy(), _dtype(expr))
+        else:
+            yield inputs.setdefault(expr, Value(_dtype(expr)))
+
+    for expr in exprs:
+        if isinstance(expr, relay.Call):
+            op, arguments = _op(expr), expr.args
+        elif isinstance(expr, relay.TupleGetItem):
+            op, arguments = "tuple", [expr.tuple_value]
+        elif isinstance(expr, relay.If):
+            op, arguments = "tuple", [expr.true_branch, expr.false_branch]
+        else:
+            continue
+        operands = operands_of(op, [each for one in arguments for each in values(one)])
+        if op == "clip":
+            operands += [constant(expr.attrs.a_min), constant(expr.attrs.a_max)]
+        fixed = not _op(expr) or op in _KEEP_THEIR_TYPES
+        results[expr] = Value(_dtype(expr), op, operands, fixed=fixed)
+    return results
+
+
+class _Caster(relay.ExprMutator):
+    """Every expression keeps its type, through a cast after the op. An op whose type was chosen
+    reads from before that cast."""
+
+    def __init__(self, chooser: Chooser) -> None:
+        super().__init__()
+        self._chooser = chooser
+        self._types: dict[Any, str | None] = {}
+        self._before_cast: dict[Any, tuple[Any, str]] = {}
+        self._casts: dict[tuple[Any, str], Any] = {}
+
+    def rewrite(self, function: Any) -> Any:
+        exprs = _in_order(function)
+        results = _described(exprs)
+        types = self._chooser.types(list(results.values()))
+        self._types = {expr: types.get(value) for expr, value in results.items()}
+        # From the inputs on, so that a deep model does not reach Python's limit of recursion.
+        for expr in exprs:
+            self.visit(expr)
+        return self.visit(function)
+
+    def visit_call(self, call: Any) -> Any:
+        if not (dtype := self._types.get(call)):
+            return super().visit_call(call)
+        attrs, gives = call.attrs, dtype
+        fields = {str(key): getattr(attrs, str(key)) for key in attrs.keys()} if attrs else {}  # noqa: SIM118
+        if "out_dtype" in fields and holds_floats(_dtype(call)):
+            gives = SINGLE if self._chooser.accumulates(_op(call)) else dtype
+            attrs = tvm.ir.make_node(_type_key(attrs), **fields | {"out_dtype": gives})
+        elif holds_floats(str(fields.get("dtype"))):
+            gives = str(fields["dtype"])
+        result = relay.Call(call.op, [self._read(each, dtype) for each in call.args], attrs)
+        if _dtype(call) in (HALF, SINGLE):
+            self._before_cast[call] = result, gives
+        return self._as(result, gives, call.checked_type)
+
+    def _as(self, value: Any, dtype: str, ty: Any) -> Any:
+        """`value`, whose floats are of `dtype`, with the type `ty`."""
+        if isinstance(ty, relay.TupleType):
+            return relay.Tuple(
+                [self._as(relay.TupleGetItem(value, i), dtype, f) for i, f in enumerate(ty.fields)]
+            )
+        return self._cast(value, dtype, getattr(ty, "dtype", ""))
+
+    def _read(self, expr: Any, dtype: str) -> Any:
+        if isinstance(expr, relay.Tuple):
+            return relay.Tuple([self._read(field, dtype) for field in expr.fields])
+        if isinstance(expr.checked_type, relay.TupleType):
+            whole, types = self.visit(expr), expr.checked_type.fields
+            items = ((relay.TupleGetItem(whole, i), each.dtype) for i, each in enumerate(types))
+            return relay.Tuple([self._cast(*item, dtype) for item in items])
+        return self._cast(*self._before_cast.get(expr, (self.visit(expr), _dtype(expr))), dtype)
+
+    def _cast(self, value: Any, old: str, new: str) -> Any:
+        if {old, new} != {HALF, SINGLE}:
+            return value
+        return self._casts.setdefault((value, new), relay.cast(value, new))
+
+
+def _type_key(attrs: Any) -> str:
+    return str(attrs).partition("(")[0]
 
 
 def mixed_precision(lists: precision.Lists = None) -> Any:
     """A pass that runs white ops in float16, black ops in float32, and gray ops as their inputs.
 
-    `lists` is a JSON file of changes to the default lists, or its content as a dict. Inputs and
-    results keep their types. An op on no list runs in float32.
+    What float16 may not hold, such as a mask, an epsilon or a sum, stays in float32. `lists` is a
+    JSON file of changes to the default lists, or its content as a dict. Inputs and results keep
+    their types. An op on no list runs in float32.
     """
-    require_relay("tvm_softmax.relay.mixed_precision")
-    from tvm import relay
-
     known = [str(n) for n in tvm.ir.Op.list_op_names() if not n.startswith(("tir.", "relax."))]
-    colours = precision.colours(lists, known)
-
-    def cast(value: Any, to: Any) -> Any:
-        if isinstance(to, relay.TupleType):
-            items = (cast(relay.TupleGetItem(value, i), each) for i, each in enumerate(to.fields))
-            return relay.Tuple(list(items))
-        return relay.cast(value, to.dtype) if isinstance(to, relay.TensorType) else value
+    chooser = Chooser(lists, known, unlisted=SINGLE)
 
     @tvm.transform.module_pass(opt_level=0, name="tvm_softmax.mixed_precision")
     def run(module: Any, _: Any) -> Any:
-        with ExitStack() as stack:
-            for name in known:
-                stack.enter_context(_using(name, colours.get(name, precision.UNLISTED)))
-            typed = relay.transform.InferType()(module)
-            result_type = typed["main"].ret_type
-            mixed = relay.transform.ToMixedPrecision()(typed)
-        main = mixed["main"]
-        mixed["main"] = relay.Function(main.params, cast(main.body, result_type), attrs=main.attrs)
-        return relay.transform.InferType()(mixed)
+        module = relay.transform.InferType()(module)
+        for name, function in module.functions_items():
+            if isinstance(function, relay.Function):
+                module[name] = _Caster(chooser).rewrite(function)
+        return relay.transform.InferType()(module)
 
     return run
