@@ -13,6 +13,7 @@ from tvm_softmax.dtypes import FLOATS
 from tvm_softmax.plan import Plan
 from tvm_softmax.planner import choose
 from tvm_softmax.runtime import gpu
+from tvm_softmax.runtime.program import bind
 from tvm_softmax.workload import OPS, dense, describe
 
 
@@ -53,7 +54,28 @@ def test_every_operator_under_every_kind_of_plan(name, op):
     inputs = inputs_for(op, shape, axis=1)
     for order in emulator.ORDERS:
         emulator.settings.order = order
-        assert run_checked(op, inputs, 1, plan) == plan
+        run_checked(op, inputs, 1, plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("cluster", {"packed": True}),
+        ("spatial-cluster", {"packed": True}),
+        ("cluster", {"streamed": True}),
+        ("flat", {"flat": False}),
+        ("rows", {"repeat": 1}),
+        ("rows", {"items": 4}),
+        ("spatial", {"vector": 2}),
+    ],
+    ids=str,
+)
+def test_each_choice_in_a_plan_reaches_the_code(name, change):
+    """Right numbers alone would not show that a forced plan was followed."""
+    plan, shape = FORCED[name]
+    workload, _ = describe("softmax", {"x": dense(shape, "float16")}, 1)
+    one, other = (bind(workload, each, "sm_90").program for each in (plan, replace(plan, **change)))
+    assert one.source != other.source
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -62,7 +84,7 @@ def test_every_operator_under_every_kind_of_plan(name, op):
 def test_16_bit_values_packed_or_written_flat(name, op, dtype):
     plan, shape = FORCED[name]
     plan = replace(plan, packed=not plan.flat)
-    assert run_checked(op, inputs_for(op, shape, dtype, axis=1), 1, plan) == plan
+    run_checked(op, inputs_for(op, shape, dtype, axis=1), 1, plan)
 
 
 @pytest.mark.parametrize("offsets", [(1, 1), (3, 0), (0, 5)])
@@ -76,7 +98,7 @@ def test_flat_results_with_offset_views_and_fused_inputs(offsets, out_dtype):
         "mask": random(shape[1:], seed=2) > -2,
     }
     out = shifted(random(shape, out_dtype), offsets[1])
-    assert run_checked("softmax", inputs, 1, plan, out=out, out_dtype=out_dtype) == plan
+    run_checked("softmax", inputs, 1, plan, out=out, out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize(("mask", "flat"), [((9001, 35), True), ((9001, 1), False), ((35,), False)])
@@ -136,7 +158,7 @@ def test_cards_without_clusters(shape, family):
 
 def test_one_block_streams_a_long_row():
     plan = Plan("long-rows", 128, 8, 2, 128, streamed=True)
-    assert run_checked("softmax", {"x": random((3, 10_007), "bfloat16")}, 1, plan) == plan
+    run_checked("softmax", {"x": random((3, 10_007), "bfloat16")}, 1, plan)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +174,9 @@ def test_64_bit_indices(way, monkeypatch):
     monkeypatch.setattr("tvm_softmax.plan._LARGEST_INT32_OFFSET", 0)
     family, shape, axis = WAYS[way]
     assert run_checked("softmax", {"x": random(shape)}, axis).family == family
+    workload, _ = describe("softmax", {"x": dense(shape, "float32")}, axis)
+    source = bind(workload, choose(workload, gpu.default_device()), "sm_90").program.source
+    assert "(int64_t)((int)blockIdx.x)" in source
 
 
 @pytest.mark.emulator
