@@ -170,6 +170,7 @@ def test_a_tracker_that_is_not_there_is_named(tmp_path, capsys):
 
 @pytest.fixture
 def tracker():
+    pytest.importorskip("tornado")
     from tvm.rpc.tracker import Tracker
 
     running = Tracker("127.0.0.1", 19190, 19990, silent=True)

@@ -31,6 +31,7 @@ def test_the_default_comes_first_then_each_family_and_every_plan_once():
 
 
 def test_the_cost_model_learns_what_makes_a_plan_fast():
+    pytest.importorskip("xgboost")
     workload = workload_from({"shape": "4x150x256x256", "axis": "1"})
     search = Search(workload, DEVICE)
 

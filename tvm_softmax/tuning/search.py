@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import math
 from collections.abc import Iterator
@@ -29,12 +30,10 @@ class Search:
 
     def __init__(self, workload: Workload, device: Device) -> None:
         self.default = choose(workload, device)
-        plans = list(dict.fromkeys([self.default, *candidates(workload, device)]))
+        plans = self._plans = list(dict.fromkeys([self.default, *candidates(workload, device)]))
         self._context = context_of(workload, device, plans)
         spaces = self._context.generate_design_space()
-        self._candidates = {
-            plan: ms.MeasureCandidate(space, []) for plan, space in zip(plans, spaces, strict=True)
-        }
+        self._candidates = [ms.MeasureCandidate(space, []) for space in spaces]
         self._model = ms.cost_model.XGBModel(
             extractor=PlanFeatures(workload, device),
             config=_MODEL,
@@ -42,7 +41,6 @@ class Search:
             early_stopping_rounds=3,
             adaptive_training=False,
         )
-        self._plans = list(self._candidates)
         self._index = {plan: index for index, plan in enumerate(self._plans)}
         self._places = np.array([_place(plan) for plan in self._plans])
         self._untried = np.ones(len(self._plans), bool)
@@ -90,7 +88,9 @@ class Search:
         return self._closeness(self._best[1]) + 0.5 * self._random()
 
     def _favoured(self) -> Any:
-        if len(self._unlearned) >= max(_BATCH, self._learned // 4) and self._best[0] < math.inf:
+        due = len(self._unlearned) >= max(_BATCH, self._learned // 4) and self._best[0] < math.inf
+        # No extra can bring XGBoost: its two distributions write over each other's files.
+        if due and importlib.util.find_spec("xgboost"):
             self._fit()
         if self._predicted is None:
             return self._closeness(self._best[1]) + 4 * self._random()
@@ -104,8 +104,9 @@ class Search:
             ms.runner.RunnerResult([t.seconds] if t.seconds else None, t.failure or None)
             for t in trials
         ]
-        self._model.update(self._context, [self._candidates[t.plan] for t in trials], results)
-        self._predicted = self._model.predict(self._context, list(self._candidates.values()))
+        measured = [self._candidates[self._index[trial.plan]] for trial in trials]
+        self._model.update(self._context, measured, results)
+        self._predicted = self._model.predict(self._context, self._candidates)
 
 
 def _place(plan: Plan) -> list[float]:
