@@ -174,8 +174,9 @@ class _Torch(_Native):
             pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
             raise no_memory(array, name) from error
-        # A view of no storage has its bare offset for a pointer.
-        if pointer <= array.storage_offset() * array.itemsize and array.numel():
+        # A view of no storage has its bare offset for a pointer. Most real ones are far higher.
+        low = pointer < 1 << 40 and pointer <= array.storage_offset() * array.itemsize
+        if low and array.numel():
             raise no_memory(array, name)
         if array.requires_grad and self._torch.is_grad_enabled():
             raise ValueError(f"{name} requires grad: detach it, or use tvm_softmax.torch")
