@@ -1,6 +1,7 @@
 """Lets a TVM 0.19 built without CUDA compile for CUDA, and run the result on a GPU or the emulator.
 
-For this project's tests and measurements. A CUDA build of TVM needs none of it.
+This CUDA shim is for the project's tests and measurements; a CUDA build of TVM needs none of it.
+`python tools/relay_aid.py MODULE ARGUMENT...` runs a module under it.
 """
 
 from __future__ import annotations
@@ -8,7 +9,9 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import os
+import runpy
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -133,3 +136,9 @@ def install() -> None:
         path.write_bytes(library())
         ctypes.CDLL(str(path))
     tvm.register_func("target.build.cuda", _build, override=True)
+
+
+if __name__ == "__main__":
+    install()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

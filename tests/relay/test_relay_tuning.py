@@ -1,31 +1,44 @@
 """AutoTVM and Ansor: tasks, jobs, and records taking effect in `relay.build`."""
 
+import io
 import json
-import time
+import math
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import relay_aid
 import tvm
-from relay_gpu import TUNED
 from relay_support import TARGET, check_op, random, run_model
-from tvm import auto_scheduler, autotvm, relay, te
-from tvm.rpc import Server
+from tvm import auto_scheduler, autotvm, relay
 from tvm.rpc.tracker import Tracker as TrackerServer
 
 import tvm_softmax as ts
+from tvm_softmax.bench.buffers import Buffers
 from tvm_softmax.bench.cases import REFERENCE
+from tvm_softmax.bench.relay import program_of
+from tvm_softmax.bench.run import time_program
 from tvm_softmax.cli import main
-from tvm_softmax.errors import DeviceError
-from tvm_softmax.relay import plans, stations, templates, tune
+from tvm_softmax.devices import parse_device
+from tvm_softmax.measure.machines import process_machine
+from tvm_softmax.relay import plans, templates, tune
 from tvm_softmax.relay.ansor import relay_module
 from tvm_softmax.relay.graph import Problem
+from tvm_softmax.runtime import gpu
+from tvm_softmax.tuning import pool
 from tvm_softmax.tuning.job import Job, Tracker
 from tvm_softmax.workload import dense, describe
 
 LOGS = Path(__file__).parents[2] / "tuning_logs"
 SMALL = Problem("softmax", (2, 5, 6, 16), (1,), "float32")
+TUNED = {
+    "autotvm": ("segmentation", "cityscapes", "ade20k", "attention-512"),
+    "ansor": ("segmentation", "segmentation-batch", "cityscapes", "ssd-channels-first"),
+}
 WITH_ANSOR = {"relay.backend.use_auto_scheduler": True}
 
 pytestmark = pytest.mark.usefixtures("overridden")
@@ -149,29 +162,39 @@ def test_the_sketch_rule_binds_the_positions_in_one_kernel(problem, tmp_path):
     assert [call.launch.block for call in ran.calls] == [(256, 1, 1)]
 
 
-class CountingStation:
+class CountingRunner:
     """Needs no compiler: a candidate's time is the number of threads that it launches."""
 
-    target = tvm.target.Target(TARGET, host="llvm")
+    def __init__(self, emulate):
+        self.worker = io.StringIO()
 
-    def seconds(self, module, tensors):
-        arrays = [tvm.nd.empty([int(n) for n in t.shape], t.dtype, tvm.cuda()) for t in tensors]
-        with relay_aid.recording(run=False) as calls:
-            module(*arrays)
-        return 1e-6 * sum(call.launch.grid[0] * call.launch.block[0] for call in calls)
+    def describe(self):
+        facts = {"device": vars(parse_device(TARGET)), "card": "a card", "emulated": False}
+        return facts | {"version": ts.__version__}
+
+    def measure(self, request, timeout):
+        def seconds(candidate):
+            return 1e-6 * sum(math.prod(tags.values()) for _, tags, _ in candidate["launches"])
+
+        return {"seconds": [[seconds(each)] for each in request["candidates"]]}
+
+
+@pytest.fixture
+def counting(monkeypatch):
+    monkeypatch.setattr(pool, "Runner", CountingRunner)
 
 
 @pytest.mark.parametrize(
     ("tuner", "assert_applies"),
     [("autotvm", assert_autotvm_applies), ("ansor", assert_ansor_applies)],
 )
-def test_a_killed_job_resumes_and_its_records_apply(tuner, assert_applies, tmp_path):
+def test_a_killed_job_resumes_and_its_records_apply(tuner, assert_applies, tmp_path, counting):
     job, log = Job({"small": SMALL.workload}, tmp_path, tuner, trials=3), tmp_path / f"{tuner}.json"
-    (first,) = tune.run(job, CountingStation())
+    (first,) = tune.run(job)
     earlier = log.read_text()
     log.write_text(earlier + earlier[:40])
     # Past the first round, so that the cost model is trained and consulted.
-    (second,) = tune.run(replace(job, trials=12), CountingStation())
+    (second,) = tune.run(replace(job, trials=12))
     lines = [line for line in log.read_text().splitlines() if not line.startswith("#")]
     assert (first.trials, second.trials, len(lines)) == (3, 12, 12)
     assert log.read_text().startswith(earlier)
@@ -194,55 +217,78 @@ READERS = {"autotvm": autotvm.record.load_from_file, "ansor": auto_scheduler.loa
 
 @pytest.mark.parametrize("tuner", READERS)
 @pytest.mark.parametrize("change", SAVED_AS)
-def test_resuming_keeps_every_record_and_tvm_opens_the_log(tuner, change, tmp_path):
+def test_resuming_keeps_every_record_and_tvm_opens_the_log(tuner, change, tmp_path, counting):
     shipped, log = (LOGS / f"{tuner}.json").read_bytes(), tmp_path / f"{tuner}.json"
     log.write_bytes(SAVED_AS[change](shipped))
-    tune.run(Job({"small": SMALL.workload}, tmp_path, tuner, trials=1), CountingStation())
+    tune.run(Job({"small": SMALL.workload}, tmp_path, tuner, trials=1))
     assert shipped in log.read_bytes()
     assert len(list(READERS[tuner](str(log)))) == shipped.count(b"\n") + 1
 
 
-def test_the_command_tunes_on_the_local_device(tmp_path, capsys):
-    words = ["tune", "--tuner", "autotvm", "--shape", "4x8", "--trials", "1", "--quiet"]
-    assert not main([*words, "--logs", str(tmp_path)])
+@pytest.mark.parametrize("tuner", READERS)
+def test_the_command_checks_and_times_and_keeps_the_emulators_log_apart(tuner, tmp_path, capsys):
+    emulate = not gpu.count()
+    words = ["tune", "--tuner", tuner, "--shape", "4x8", "--trials", "1", "--quiet"]
+    assert not main([*words, "--logs", str(tmp_path), *["--emulate"] * emulate])
     assert "softmax 4 x [8] float32" in capsys.readouterr().out
-    assert_autotvm_applies(tmp_path / "autotvm.json", Problem("softmax", (4, 8), (1,), "float32"))
+    (log,) = tmp_path.iterdir()
+    assert log.name == (f"{tuner}-emulator.json" if emulate else f"{tuner}.json")
+    assert [result.error_no for _, result in READERS[tuner](str(log))] == [0]
 
 
-def test_what_cannot_be_tuned_says_why(tmp_path):
+def test_a_wrong_candidate_is_recorded_as_a_failure(tmp_path, monkeypatch):
+    honest = tune.launches_of
+
+    def wrong(build):
+        candidate = honest(build)
+        return candidate | {"source": re.sub(r"\b_*expf\(", "exp2f(", candidate["source"])}
+
+    monkeypatch.setattr(tune, "launches_of", wrong)
+    job = Job({"small": SMALL.workload}, tmp_path, "autotvm", trials=1, emulate=not gpu.count())
+    assert "times the promised bound" in tune.run(job)[0].reason
+    ((_, result),) = autotvm.record.load_from_file(str(*tmp_path.iterdir()))
+    assert result.error_no
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_launches_of_a_model_run_without_tvm(dtype):
+    """Stock softmax is four kernels, which pass three arrays through the workspace."""
+    case = replace(REFERENCE["segmentation"], shape=(2, 5, 6, 16), dtype=dtype)
+    machine = process_machine(emulate=not gpu.count())
+    ts.relay.unregister()
+    with ExitStack() as owner:
+        buffers = Buffers(machine, case, owner)
+        stock, ours = (program_of(case, machine.device.arch, each) for each in (False, True))
+        assert (stock.workspace_bytes > 0, ours.workspace_bytes) == (True, 0)
+        for program in [ours, stock][: 1 if dtype == "float16" else 2]:
+            assert time_program(buffers, program)[1] <= 1
+
+
+def test_what_cannot_be_tuned_says_why(tmp_path, counting):
     masked, _ = describe("softmax", {"x": dense((4, 8), "float32"), "mask": dense((8,), "bool")}, 1)
     workloads = {"masked": masked, "other": SMALL._replace(op="logsumexp").workload}
     job = Job(workloads, tmp_path, "autotvm", trials=1)
     first, second = tune.run(job)
     assert "one dense array" in first.reason
     assert "no logsumexp" in second.reason
-    with pytest.raises(ValueError, match="--emulate"):
-        tune.run(replace(job, emulate=True))
     (tmp_path / "autotvm.json").write_text("name,shape\n")
     with pytest.raises(ValueError, match="line 1 of"):
         tune.run(replace(job, workloads={"small": SMALL.workload}))
 
 
-def test_timing_through_a_tracker():
-    """With a CPU module: a server is a fresh process, in which this TVM has no CUDA."""
+@pytest.mark.emulator
+def test_a_job_through_a_tracker(tmp_path):
     tracker = TrackerServer("127.0.0.1", 19190, 19290, silent=True)
-    address = "127.0.0.1", tracker.port
-    server = Server("127.0.0.1", 19290, 19390, key="card", tracker_addr=address, silent=True)
-    try:
-        for _ in range(100):
-            if tvm.rpc.connect_tracker(*address).summary()["server_info"]:
-                break
-            time.sleep(0.1)
-        with pytest.raises(DeviceError, match="no server with the key 'other'"):
-            stations.Remote(Tracker(*address, "other"), 30).connect()
-        station = stations.Remote(Tracker(*address, "card"), 30)
-        with pytest.raises(DeviceError, match="no CUDA device behind the tracker"):
-            station.connect()
-        x = te.placeholder((1000,), name="x")
-        out = ts.ops.sigmoid(x)
-        station.target = tvm.target.Target("llvm")
-        module = tvm.build(te.create_schedule(out.op), [x, out], station.target)
-        assert 0 < station.seconds(module, [x, out]) < 0.1
-    finally:
-        server.terminate()
-        tracker.terminate()
+    options = ["--rpc", f"127.0.0.1:{tracker.port}", "--key", "card", "--port", "19290"]
+    command = [sys.executable, "-m", "tvm_softmax", "serve", *options, "--emulate"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert "serving the emulator at 127.0.0.1:" in server.stdout.readline()
+            where = Tracker("127.0.0.1", tracker.port, "card")
+            job = Job({"small": SMALL.workload}, tmp_path, "autotvm", 1, None, where, emulate=True)
+            (outcome,) = tune.run(job)
+        finally:
+            server.terminate()
+            tracker.terminate()
+    assert (outcome.trials, outcome.failed, outcome.reason) == (1, 0, "")
+    assert outcome.tuned == outcome.default > 0

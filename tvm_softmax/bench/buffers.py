@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..dtypes import ITEMSIZE
+from ..errors import DeviceError
 from ..measure.arrays import Arrays
 from ..measure.machines import GpuMachine, Machine
 from ..measure.timing import Timer
@@ -45,6 +46,10 @@ class Buffers(Arrays):
             self._fill(self.workload.arrays[0])
         else:
             super().poison_output()
+
+    def check(self, contender: object) -> None:
+        if fault := self.fault():
+            raise DeviceError(f"{self.case.name} is wrong with {contender}: {fault}")
 
 
 @contextmanager

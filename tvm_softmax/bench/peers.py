@@ -13,7 +13,6 @@ from typing import Any
 
 from ..measure.timing import Timer, Work
 from ..runtime.dlpack import Borrowed
-from ..sizes import evaluate
 from . import stock
 from .buffers import Buffers
 from .cases import BenchCase
@@ -29,9 +28,7 @@ def installed(peer: str) -> bool:
     return bool(importlib.util.find_spec("torch") and __import__("torch").cuda.is_available())
 
 
-def _wrapped(
-    buffers: Buffers, names: list[str], wrap: Callable[[Borrowed], Any]
-) -> list[list[Any]]:
+def _wrapped(buffers: Buffers, names: list[str], wrap: Callable[[Borrowed], Any]) -> list[Any]:
     def one(name: str, index: int) -> Any:
         layout = buffers.layouts[name]
         return wrap(Borrowed(buffers.pointer(name, index), layout.shape, layout.dtype))
@@ -39,18 +36,24 @@ def _wrapped(
     return [[one(name, index) for name in names] for index in range(buffers.sets)]
 
 
-def _time_tvm(timer: Timer, buffers: Buffers) -> float | None:
+def time_library(timer: Timer, buffers: Buffers, library: bytes, name: str = "main") -> float:
+    """Times a TVM function of the input and the output."""
     import tvm
     import tvm_ffi
 
-    if not stock.supports(buffers.case):
-        return None
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "stock.so").write_bytes(stock.library(buffers.case, timer.gpu.device.arch))
-        main = tvm.runtime.load_module(f"{folder}/stock.so")["main"]
+        Path(folder, "peer.so").write_bytes(library)
+        module = tvm.runtime.load_module(f"{folder}/peer.so")
+    function = module.get_function(name, query_imports=True)
     arrays = _wrapped(buffers, ["x", "out"], tvm_ffi.from_dlpack)
     with tvm_ffi.use_raw_stream(tvm.cuda(), timer.stream):
-        return timer.time(lambda index: main(*arrays[index]), buffers.sets)
+        return timer.time(lambda index: function(*arrays[index]), buffers.sets)
+
+
+def _time_tvm(timer: Timer, buffers: Buffers) -> float | None:
+    if not stock.supports(buffers.case):
+        return None
+    return time_library(timer, buffers, stock.library(buffers.case, timer.gpu.device.arch))
 
 
 def torch_function(case: BenchCase) -> Callable[..., Any]:
@@ -140,10 +143,9 @@ def _time_cudnn(timer: Timer, buffers: Buffers) -> float | None:
     case, found = buffers.case, _cudnn()
     if found is None or case.op not in ("softmax", "log_softmax") or len(case.inputs) > 1:
         return None
-    (library, handle), workload = found, case.workload
-    rows, length, inner = (
-        evaluate(n, {}) for n in (workload.rows, workload.length, workload.inner)
-    )
+    library, handle = found
+    workload: Any = case.workload
+    sizes = workload.rows // workload.inner, workload.length, workload.inner, 1
     data_type = {"float32": 0, "float16": 2, "bfloat16": 9}[case.dtype]
     algorithm, channel_mode = {"softmax": 1, "log_softmax": 2}[case.op], 1
     one, zero = ctypes.byref(ctypes.c_float(1)), ctypes.byref(ctypes.c_float(0))
@@ -161,11 +163,7 @@ def _time_cudnn(timer: Timer, buffers: Buffers) -> float | None:
     succeed(library.cudnnSetStream(handle, ctypes.c_void_p(timer.stream)))
     succeed(library.cudnnCreateTensorDescriptor(ctypes.byref(tensor)))
     try:
-        succeed(
-            library.cudnnSetTensor4dDescriptor(
-                tensor, 0, data_type, rows // inner, length, inner, 1
-            )
-        )
+        succeed(library.cudnnSetTensor4dDescriptor(tensor, 0, data_type, *sizes))
         return timer.time(work, buffers.sets)
     finally:
         library.cudnnDestroyTensorDescriptor(tensor)

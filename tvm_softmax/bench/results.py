@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ..files import PathLike, write_text
+from ..tuning.job import markdown_table
 
 FORMAT, VERSION = "tvm-softmax-bench", 1
 OURS, TUNED = "tvm_softmax", "tuned"
@@ -59,20 +60,11 @@ class Results:
         return cls(stored["card"], stored["versions"], [Row(**row) for row in stored["rows"]])
 
     def __repr__(self) -> str:
-        """A Markdown table, aligned so that it reads as text too."""
-        others = list(
-            dict.fromkeys(name for row in self.rows for name in row.times if name != OURS)
-        )
+        others = dict.fromkeys(name for row in self.rows for name in row.times if name != OURS)
         table = [["workload", "ours", "over copy", *others]]
         for row in self.rows:
             times = [f"{row.times[name]:.1f}" if name in row.times else "-" for name in others]
             table.append([row.name, f"{row.times[OURS]:.1f}", f"{row.over_copy():.2f}", *times])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        table.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        lines = [
-            f"| {' | '.join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])} |"
-            for name, *cells in table
-        ]
-        return "\n".join([f"Microseconds on {self.card}", "", *lines])
+        return f"Microseconds on {self.card}\n\n{markdown_table(table)}"
 
     _repr_markdown_ = __repr__

@@ -7,8 +7,9 @@ import importlib.metadata
 import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from tqdm import tqdm
 
@@ -49,62 +50,50 @@ def _fill_caches(case: BenchCase, device: Device, peers: Sequence[str]) -> None:
             peer_timers.torch_compiled(case)(*inputs)
 
 
-def _compile_ahead(
-    cases: Sequence[BenchCase], device: Device, peers: Sequence[str], progress: bool
-) -> None:
-    workers = min(len(os.sched_getaffinity(0)), 16, len(cases))
+def in_parallel(function: Callable[..., None], jobs: Sequence[Any], progress: bool) -> None:
+    workers = min(len(os.sched_getaffinity(0)), 16, len(jobs))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(_fill_caches, case, device, peers) for case in cases]
-        for job in tqdm(jobs, "compiling", disable=not progress, leave=False):
-            job.result()
+        done = pool.map(function, *zip(*jobs, strict=True))
+        list(tqdm(done, "compiling", len(jobs), disable=not progress, leave=False))
 
 
 def time_program(buffers: Buffers, program: BoundProgram) -> tuple[float, float]:
     """The microseconds that `program` takes, and its error as a share of the promised bound."""
     buffers.poison_output()
     buffers.machine.run(program, buffers.values(0))
-    if fault := buffers.fault():
-        raise DeviceError(f"{buffers.case.name} is wrong with {program.plan}: {fault}")
+    buffers.check(program.plan)
     error = buffers.error()
     return 1e6 * buffers.machine.seconds(program, buffers.values, buffers.sets, REPLAYS), error
 
 
-def _time_tuned(buffers: Buffers, records: Records) -> dict[str, float]:
-    """A further column, for a case that has a record."""
-    case, device = buffers.case, buffers.machine.device
-    plan, origin = select(case.workload, device, records)
-    if origin.startswith(PLANNER):
-        return {}
-    time, _ = time_program(buffers, bind(case.workload, plan, device.arch))
-    return {TUNED: time}
-
-
-def _measure_case(timer: Timer, case: BenchCase, peers: Sequence[str], records: Records) -> Row:
-    program = planned(case.workload, timer.gpu.device, records=False)
-    failures = {}
+def measure_case(
+    timer: Timer, case: BenchCase, program: BoundProgram, peers: Mapping[str, Any], records: Records
+) -> Row:
+    device, failures = timer.gpu.device, {}
+    tuned, origin = select(case.workload, device, records)
     with gpu_buffers(timer, case) as buffers:
         ours, error = time_program(buffers, program)
-        times = {OURS: ours, **_time_tuned(buffers, records)}
+        times = {OURS: ours}
+        if not origin.startswith(PLANNER):
+            times[TUNED], _ = time_program(buffers, bind(case.workload, tuned, device.arch))
         times |= time_baselines(timer, buffers)
-        for peer in peers:
+        for peer, time_peer in peers.items():
             try:
-                if time := peer_timers.TIMERS[peer](timer, buffers):
+                if time := time_peer(timer, buffers):
                     times[peer] = time
-            except (
-                Exception
-            ) as failure:  # Peers raise many types; one's limit must not end the run.
+            except Exception as failure:  # One peer's limit must not end the run.
                 failures[peer] = " ".join(str(failure).split())[-200:]
     times = {name: round(time, 3) for name, time in times.items()}
     shape, axis, plan = list(case.shape), list(case.axis), str(program.plan)
     return Row(case.name, case.op, shape, axis, case.dtype, plan, round(error, 3), times, failures)
 
 
-def _versions() -> dict[str, str]:
-    versions = {"nvrtc": "{}.{}".format(*toolkit.nvrtc_version())}
+def versions() -> dict[str, str]:
+    found = {"nvrtc": "{}.{}".format(*toolkit.nvrtc_version())}
     for package in ("apache-tvm", "torch", "nvidia-cudnn-cu13"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+            found[package] = importlib.metadata.version(package)
+    return found
 
 
 def measure(
@@ -118,13 +107,14 @@ def measure(
     if not gpu.count():
         raise DeviceError("timing needs a GPU, and none was found")
     with Timer(gpu.get()) as timer:
-        peers = [peer for peer in peers if peer_timers.installed(peer)]
+        timers = {peer: peer_timers.TIMERS[peer] for peer in peers if peer_timers.installed(peer)}
         if len(cases) >= _CASES_WORTH_WORKERS:
-            _compile_ahead(cases, timer.gpu.device, peers, progress)
+            in_parallel(_fill_caches, [(c, timer.gpu.device, [*timers]) for c in cases], progress)
         rows = []
         for case in (bar := tqdm(cases, disable=not progress, leave=False)):
             bar.set_description(case.name)
-            rows.append(_measure_case(timer, case, peers, records))
+            program = planned(case.workload, timer.gpu.device, records=False)
+            rows.append(measure_case(timer, case, program, timers, records))
             for peer, reason in rows[-1].failures.items():
                 bar.write(f"{peer} failed on {case.name}: {reason}", sys.stderr)
-    return Results(timer.gpu.name, _versions(), rows)
+    return Results(timer.gpu.name, versions(), rows)

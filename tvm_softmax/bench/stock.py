@@ -54,17 +54,17 @@ def launches(case: BenchCase, arch: str) -> list[Launch]:
     return [Launch(tuple(grid), tuple(block)) for grid, block, *_ in found]
 
 
-def library(case: BenchCase, arch: str) -> bytes:
+def compiled(function: Any, arch: str) -> bytes:
     """A shared library whose `main` takes the input and the output."""
+    from ..runtime.lowering import compiling_with, cuda_target, tvm
 
-    def make() -> bytes:
-        from ..runtime.lowering import compiling_with, cuda_target, tvm
+    with compiling_with(lambda source: toolkit.cubin(source, arch, toolkit.TVM_OPTIONS)):
+        module = tvm.tirx.build(function, cuda_target(arch))
+    with tempfile.TemporaryDirectory() as folder:
+        module.export_library(f"{folder}/stock.so")
+        return Path(folder, "stock.so").read_bytes()
 
-        function = _scheduled(case, arch)
-        with compiling_with(lambda source: toolkit.cubin(source, arch, toolkit.TVM_OPTIONS)):
-            module = tvm.tirx.build(function, cuda_target(arch))
-        with tempfile.TemporaryDirectory() as folder:
-            module.export_library(f"{folder}/stock.so")
-            return Path(folder, "stock.so").read_bytes()
 
-    return disk.fetch("stock", ("library", case, arch, generator_version()), make)
+def library(case: BenchCase, arch: str) -> bytes:
+    key = "library", case, arch, generator_version()
+    return disk.fetch("stock", key, lambda: compiled(_scheduled(case, arch), arch))

@@ -1,4 +1,4 @@
-"""Offer the first GPU to MetaSchedule jobs through a TVM RPC tracker. Trusted networks only."""
+"""Offer the first GPU to tuning jobs through a TVM RPC tracker. Trusted networks only."""
 
 from __future__ import annotations
 
@@ -15,14 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..tuning.worker import without_torch
+    from ..tuning.rpc import serve
 
     tracker: Any = tracker_from(arguments)
     if not 0 < arguments.port < 1 << 16:
         raise ValueError(f"--port must be from 1 to 65535, not {arguments.port}")
-    with without_torch():
-        from ..tuning.rpc import serve
-
-    serve(
-        tracker, arguments.host, arguments.port, arguments.emulate, lambda t: print(t, flush=True)
-    )
+    serve(tracker, arguments.host, arguments.port, arguments.emulate)

@@ -22,6 +22,33 @@ Values = Callable[[int], list[Any]]
 _BLOCK = (256, 1, 1)
 
 
+class Launches:
+    """Kernels that run as a `BoundProgram` does. Each of `launches` is a name, the extents by TVM's
+    thread tags, and for each argument a place in `values` and an offset in bytes."""
+
+    def __init__(self, source: str, launches: Any, workspace_bytes: int, plan: Any = None) -> None:
+        self._source, self.workspace_bytes, self.plan = source, workspace_bytes, plan
+        self._kernels = [(name, Launch.from_tags(tags)) for name, tags, _ in launches]
+        self._places = [places for *_, places in launches]
+        self._launchers: list[gpu.Launcher] = []
+
+    def _arguments(self, values: Sequence[Any]) -> list[list[int]]:
+        return [[values[place] + offset for place, offset in each] for each in self._places]
+
+    def run_on_gpu(self, index: int, values: Sequence[Any], stream: int) -> None:
+        if not self._launchers:
+            self._launchers = [gpu.get(index).launcher(self._source, *k) for k in self._kernels]
+        for start, arguments in zip(self._launchers, self._arguments(values), strict=True):
+            start(arguments, stream)
+
+    def run_on_emulator(self, values: Sequence[Any], memory: Sequence[tuple[int, int]]) -> None:
+        workspace = ctypes.create_string_buffer(bytes([emulator.POISON]) * self.workspace_bytes)
+        start = ctypes.addressof(workspace)
+        memory = [*memory, (start, start + self.workspace_bytes)]
+        for kernel, arguments in zip(self._kernels, self._arguments([*values, start]), strict=True):
+            emulator.run(self._source, *kernel, arguments, memory)
+
+
 class GpuMachine:
     # Far more than the L2 cache, so that every launch reads from memory.
     rotating_bytes = 400 << 20

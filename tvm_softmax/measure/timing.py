@@ -79,11 +79,13 @@ class Timer:
         if once > _SLOW_MICROSECONDS:
             return once
         rounds = max(min(math.ceil(_GRAPH_MICROSECONDS / once / sets), _MOST_LAUNCHES // sets), 1)
-        with (capture or self.capture)(lambda i: work(i % sets), rounds * sets) as replay:
+        return self.replayed(lambda index: work(index % sets), rounds * sets, capture, replays)
 
-            def replayed() -> float:
-                # Queued behind another replay, so that the host's launch time is not counted.
-                replay()
-                return self.elapsed(replay)
-
-            return statistics.median(replayed() for _ in range(replays)) / (rounds * sets)
+    def replayed(
+        self, work: Work, count: int, capture: Capture | None = None, replays: int = REPLAYS
+    ) -> float:
+        """The median microseconds of one of `count` calls, from a CUDA graph of them all."""
+        with (capture or self.capture)(work, count) as replay:
+            # Each is queued behind another replay, so that the host's launch time is not counted.
+            times = [(replay(), self.elapsed(replay))[1] for _ in range(replays)]
+        return statistics.median(times) / count

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -62,15 +60,6 @@ def create_task(problem: Problem, target: Any) -> Any:
     return autotvm.task.create(NAME, _task_arguments(problem), target)
 
 
-@contextmanager
-def _without_fallback_warning() -> Iterator[None]:
-    before, autotvm.GLOBAL_SCOPE.silent = autotvm.GLOBAL_SCOPE.silent, True
-    try:
-        yield
-    finally:
-        autotvm.GLOBAL_SCOPE.silent = before
-
-
 def plan_for(problem: Problem, relay_op: Any = None) -> Plan:
     """The plan of the best record in force. While tasks are being extracted, adds this one."""
     target, arguments = tvm.target.Target.current(), _task_arguments(problem)
@@ -79,6 +68,10 @@ def plan_for(problem: Problem, relay_op: Any = None) -> Plan:
         wanted = extraction.wanted_relay_ops
         if wanted is None or relay_op in wanted:
             extraction.add_task(NAME, arguments)
-    with _without_fallback_warning():
+    # A workload with no record is no cause for AutoTVM's warning.
+    before, autotvm.GLOBAL_SCOPE.silent = autotvm.GLOBAL_SCOPE.silent, True
+    try:
         config = autotvm.DispatchContext.current.query(target, (NAME, *arguments))
+    finally:
+        autotvm.GLOBAL_SCOPE.silent = before
     return plans.choose(problem, plans.device_of(target)) if config.is_fallback else plan_of(config)

@@ -1,18 +1,4 @@
-"""What a tuning job is given and what it gives back, whichever tuner runs it.
-
-`tvm-softmax tune` checks its options, makes the log folder and calls the tuner's
-`run(job: Job) -> list[Outcome]`: `tuning.metaschedule.run`, or for "autotvm" and "ansor"
-`relay.tune.run`, which reads `job.tuner`. A tuner
-
-- raises `MissingPartError` at once on the wrong TVM, and `DeviceError` if it has no device;
-- gives one `Outcome` for each of `job.workloads`, in order, also for one that it cannot tune;
-- appends each finished trial under `job.logs`, in files or folders whose names start with
-  `job.tuner`, and resumes from what it finds there;
-- keeps what it timed on the emulator from ever being applied as a GPU's record;
-- shows progress on standard error if `job.progress`, and prints nothing else.
-
-The command prints `table(outcomes)`, and fails with the reason if a workload has no result.
-"""
+"""What a tuning job is given and what it gives back, whichever tuner runs it."""
 
 from __future__ import annotations
 
@@ -50,7 +36,7 @@ class Job:
     tracker: Tracker | None = None
     # Time on the CPU emulator, to try a set-up without a GPU.
     emulate: bool = False
-    # The seconds that one candidate may take to compile, and again to run.
+    # The seconds that one candidate may take to run.
     timeout: float = 60.0
     progress: bool = False
 
@@ -70,8 +56,19 @@ class Outcome:
     reason: str = ""
 
 
+def markdown_table(rows: list[list[str]], words_last: bool = False) -> str:
+    """Aligned so that it reads as text too. Numbers follow each row's name."""
+    columns = []
+    for place, column in enumerate(zip(*rows, strict=True)):
+        cells = [" ".join(cell.split()).replace("|", "\\|") for cell in column]
+        width, words = max(map(len, cells)), place in (0, words_last * (len(rows[0]) - 1))
+        cells.insert(1, ("-" if words else ":").rjust(width, "-"))
+        columns.append([cell.ljust(width) if words else cell.rjust(width) for cell in cells])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+
+
 def table(outcomes: Sequence[Outcome]) -> str:
-    """Default against tuned as a Markdown table, aligned so that it reads as text too."""
+    """Default against tuned."""
     rows = [["workload", "default us", "tuned us", "ratio", "trials", "failed", "best plan"]]
     ratios = []
     for each in outcomes:
@@ -79,21 +76,8 @@ def table(outcomes: Sequence[Outcome]) -> str:
         ratios += [ratio] if ratio else []
         times = [f"{time:.2f}" if time else "-" for time in (each.default, each.tuned)]
         counts = [f"{ratio:.3f}" if ratio else "-", str(each.trials), str(each.failed)]
-        name = " ".join(each.name.split()).replace("|", "\\|")
-        rows.append([name, *times, *counts, each.plan or "-"])
+        rows.append([each.name, *times, *counts, each.plan or "-"])
     if len(ratios) > 1:
-        rows.append(
-            ["geometric mean", "", "", f"{statistics.geometric_mean(ratios):.3f}", *[""] * 3]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:-1]), "-" * widths[-1]]
-    rows.insert(1, rule)
-    lines = []
-    for name, *numbers, plan in rows:
-        cells = [
-            name.ljust(widths[0]),
-            *map(str.rjust, numbers, widths[1:]),
-            plan.ljust(widths[-1]),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        mean = statistics.geometric_mean(ratios)
+        rows.append(["geometric mean", "", "", f"{mean:.3f}", "", "", ""])
+    return markdown_table(rows, words_last=True)

@@ -32,14 +32,15 @@ UNREADABLE = ""
 
 @dataclass(frozen=True)
 class Trial:
-    """One plan's time on one workload."""
+    """One candidate's time on one workload."""
 
-    plan: Plan
+    # A `Plan`, or one of Ansor's schedules.
+    plan: Any
     # None if it failed.
     seconds: float | None
     arch: str
     card: str = ""
-    # When the finalists were timed side by side, in nanoseconds since 1970; 0 for other trials.
+    # The moment of its re-measurement, in nanoseconds since 1970; 0 for other trials.
     final: int = 0
     failure: str = ""
 
@@ -140,5 +141,5 @@ def read(folder: Path, key: str) -> list[Record]:
 
 def best_first(trials: Iterable[Trial]) -> list[Trial]:
     """Those that succeeded. Times from different moments and cards compare badly, so the latest
-    side-by-side final comes before all else."""
+    re-measurement comes before all else."""
     return sorted((t for t in trials if t.seconds), key=lambda t: (-t.final, t.seconds))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import secrets
-import threading
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -47,11 +46,7 @@ def annotated(key: str, plan: Plan, **facts: Any) -> Any:
 
 
 def plan_of(schedule: Any) -> Plan:
-    return logs.plan_from(json.loads(_annotation_of(schedule))["plan"])
-
-
-def _annotation_of(schedule: Any) -> str:
-    return str(schedule.trace.insts[-1].inputs[1])
+    return logs.plan_from(json.loads(str(schedule.trace.insts[-1].inputs[1]))["plan"])
 
 
 def target_of(arch: str) -> Any:
@@ -64,7 +59,7 @@ def context_of(workload: Workload, device: Device, plans: Sequence[Plan]) -> Any
     space = ms.space_generator.ScheduleFn(lambda _: [annotated(key, p) for p in plans], [], [], {})
     # Its own constructor first imports every tensor intrinsic, which takes half a minute.
     return ms._ffi_api.TuneContext(
-        module_of(key), target_of(device.arch), space, None, workload.op, 1, 1, None
+        module_of(key), target_of(device.arch), space, None, key, 1, 1, None
     )
 
 
@@ -91,15 +86,10 @@ def features_of(workload: Workload, device: Device, plan: Plan) -> list[float]:
 @derived_object
 class PlanFeatures(ms.feature_extractor.PyFeatureExtractor):
     def __init__(self, workload: Workload, device: Device) -> None:
-        @cache
-        def tensor(annotation: str) -> Any:
-            plan = logs.plan_from(json.loads(annotation)["plan"])
-            return tvm.runtime.tensor(np.array([features_of(workload, device, plan)], "float32"))
-
-        self._tensor = tensor
+        self._row = cache(lambda plan: np.array([features_of(workload, device, plan)], "float32"))
 
     def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
-        return [self._tensor(_annotation_of(candidate.sch)) for candidate in candidates]
+        return [tvm.runtime.tensor(self._row(plan_of(each.sch))) for each in candidates]
 
 
 class Log:
@@ -107,7 +97,6 @@ class Log:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._database = folder, None
-        self._lock = threading.Lock()
 
     @classmethod
     def for_new_job(cls, logs_folder: Path) -> Log:
@@ -115,22 +104,21 @@ class Log:
         return cls(logs_folder / f"metaschedule-{started}-{secrets.token_hex(4)}")
 
     def add(self, key: str, trial: logs.Trial) -> None:
-        with self._lock:
-            if self._database is None:
-                self.folder.mkdir()
-                self._database = ms.database.JSONDatabase(work_dir=str(self.folder))
-            database: Any = self._database
-            facts = {"card": trial.card, "final": trial.final, "failure": trial.failure}
-            record = ms.database.TuningRecord(
-                annotated(key, trial.plan, **facts).trace,
-                database.commit_workload(module_of(key)),
-                [trial.seconds or logs.FAILED_SECONDS],
-                target_of(trial.arch),
-                [],
-            )
-            path = self.folder / logs.RECORD_FILE
-            size = path.stat().st_size
-            database.commit_tuning_record(record)
-            # TVM does not notice a write that fails.
-            if path.stat().st_size == size:
-                raise OSError(f"cannot write to {path}: is the disk full?")
+        if self._database is None:
+            self.folder.mkdir()
+            self._database = ms.database.JSONDatabase(work_dir=str(self.folder))
+        database: Any = self._database
+        facts = {"card": trial.card, "final": trial.final, "failure": trial.failure}
+        record = ms.database.TuningRecord(
+            annotated(key, trial.plan, **facts).trace,
+            database.commit_workload(module_of(key)),
+            [trial.seconds or logs.FAILED_SECONDS],
+            target_of(trial.arch),
+            [],
+        )
+        path = self.folder / logs.RECORD_FILE
+        size = path.stat().st_size
+        database.commit_tuning_record(record)
+        # TVM does not notice a write that fails.
+        if path.stat().st_size == size:
+            raise OSError(f"cannot write to {path}: is the disk full?")

@@ -4,98 +4,100 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import json
 import os
-import select
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.abc import MetaPathFinder
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
+
+from ..errors import DeviceError
 
 # Importing TVM on a busy machine; no candidate is to blame for that time.
 _START_SECONDS = 300
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 
 
-class CallError(RuntimeError):
+class CallError(DeviceError):
     """The call raised, crashed or ran out of time."""
 
 
 class Worker:
-    """Calls the functions of `module` on JSON values. It starts at once, and again if it dies."""
+    """It starts at once, and again if it dies, each time with the call `prepare(*arguments)`."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
-        self._closed = False
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, prepare: Callable[..., Any], *arguments: Any) -> None:
+        self._preparation, self._closed = (prepare, *arguments), False
         self._start()
 
     def _start(self) -> None:
-        self._ready = False
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, self._module, *map(os.path.abspath, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            # Each would otherwise start a thread for every core.
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C is for the parent, which then stops it and any compiler that it has started.
-            start_new_session=True,
-        )
+        self._pipe, theirs = Pipe()
+        arguments = str(theirs.fileno()), *map(os.path.abspath, sys.path)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *arguments],
+                pass_fds=[theirs.fileno()],
+                # What a library prints is no part of the command's output.
+                stdout=2,
+                # Each would otherwise start a thread for every core.
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                # Ctrl-C is for the parent, which then stops it and any compiler that it started.
+                start_new_session=True,
+            )
+        self._prepared: list[Any] = []
+        self._pipe.send(self._preparation)
 
-    def _reply(self, process: Any, timeout: float) -> Any:
-        if not select.select([process.stdout], [], [], timeout)[0]:
+    def _reply(self, timeout: float) -> Any:
+        if not self._pipe.poll(timeout):
             self.stop()
             raise CallError(f"it took more than {timeout:g} s")
-        line = process.stdout.readline()
-        if not line.endswith(b"\n"):
-            status = process.wait()
-            self.stop()
+        try:
+            error, value = self._pipe.recv()
+        except (EOFError, OSError):
+            status = self._process.wait()
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
-            raise CallError(f"its process crashed ({cause})")
-        reply = json.loads(line)
-        if "error" in reply:
-            raise CallError(reply["error"])
-        return reply["value"]
+            raise CallError(f"its process crashed ({cause})") from None
+        if error:
+            raise CallError(error)
+        return value
 
-    def wait_until_ready(self) -> None:
+    def ready(self) -> Any:
+        """Waits for what `prepare` gives."""
         if self._closed:
             raise CallError("the job has ended")
-        if self._process is None:
+        if self._process.returncode is not None:
             self._start()
-        if not self._ready:
-            try:
-                self._reply(self._process, _START_SECONDS)
-            except CallError:
-                self.stop()
-                raise
-            self._ready = True
+        try:
+            self._prepared = self._prepared or [self._reply(_START_SECONDS)]
+        except CallError:
+            self.stop()
+            raise
+        return self._prepared[0]
 
-    def call(self, function: str, *arguments: Any, timeout: float) -> Any:
-        self.wait_until_ready()
-        process: Any = self._process
+    def call(self, function: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
+        self.ready()
         # If it has died, `_reply` says how.
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(json.dumps([function, arguments]).encode() + b"\n")
-            process.stdin.flush()
-        return self._reply(process, timeout)
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send((function, *arguments))
+        return self._reply(timeout)
 
     def stop(self) -> None:
         """The next call gets a fresh process."""
-        process, self._process = self._process, None
-        if process is not None and process.poll() is None:
+        if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        if process is not None:
-            with contextlib.suppress(BrokenPipeError), process:
-                pass
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
     def close(self) -> None:
         self._closed = True
         self.stop()
+
+
+def preload(module: str) -> None:
+    importlib.import_module(module)
 
 
 class _NoTorch(MetaPathFinder):
@@ -125,24 +127,16 @@ def _end_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def serve(module: str) -> None:
+def serve(descriptor: str) -> None:
     """The child's side."""
     threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
-    replies = os.dup(1)
-    # Whatever a library prints must not be taken for a reply.
-    os.dup2(2, 1)
-    with open(replies, "w") as channel, without_torch():
-
-        def answer(function: Any, *arguments: Any) -> None:
+    pipe = Connection(int(descriptor))
+    with without_torch(), contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            function, *arguments = pipe.recv()
             try:
-                reply = {"value": function(*arguments)}
+                reply = "", function(*arguments)
             except Exception as error:
-                reply = {"error": " ".join(str(error).split())[-300:] or type(error).__name__}
-            print(json.dumps(reply), file=channel, flush=True)
-
-        with contextlib.suppress(BrokenPipeError):
-            answer(lambda: importlib.import_module(module).__name__)
-            for line in sys.stdin:
-                name, arguments = json.loads(line)
-                answer(getattr(sys.modules[module], name), *arguments)
+                reply = " ".join(str(error).split())[-300:] or type(error).__name__, None
+            pipe.send(reply)
     os._exit(0)

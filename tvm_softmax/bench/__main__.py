@@ -1,0 +1,18 @@
+"""Renews the docs' figures that `tvm-softmax bench` does not give. Needs a GPU."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from ..measure.timing import Timer
+from ..runtime import gpu
+
+parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
+parser.add_argument("part", choices=("models", "stock_search", "relay"))
+parser.add_argument("folder", type=Path, help="for what it reads and writes")
+arguments = parser.parse_args()
+if not gpu.count():
+    parser.error("timing needs a GPU, and none was found")
+arguments.folder.mkdir(parents=True, exist_ok=True)
+with Timer(gpu.get()) as timer:
+    importlib.import_module(f".{arguments.part}", __package__).main(timer, arguments.folder)

@@ -1,0 +1,55 @@
+"""Stock MetaSchedule's own space, strategy and cost model on TOPI's softmax, timed cold."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ..compat import tvm
+from ..measure.timing import Timer
+from ..tuning.task import derived_object, ms
+from . import peers, stock
+from .buffers import Buffers, gpu_buffers
+from .cases import REFERENCE
+
+_TRIALS = {"segmentation": 318, "ssd-batch": 199, "decode": 407}
+_OPTIONS = {"num_trials_per_iter": 32, "num_tuning_cores": 4, "seed": 0}
+_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+
+
+def search(timer: Timer, buffers: Buffers, folder: str, trials: int) -> float:
+    """The microseconds of the best candidate."""
+    arch, modules, times = timer.gpu.device.arch, [], []
+
+    def timed(module: Any) -> Any:
+        try:
+            times.append(peers.time_library(timer, buffers, stock.compiled(module, arch)))
+        except RuntimeError as error:
+            return ms.runner.local_runner.LocalRunnerFuture(None, str(error))
+        return ms.runner.local_runner.LocalRunnerFuture([1e-6 * times[-1]])
+
+    @derived_object
+    class Builder(ms.builder.PyBuilder):
+        def build(self, inputs: list[Any]) -> list[Any]:
+            modules[:] = [each.mod for each in inputs]
+            return [ms.builder.BuilderResult(str(n), None) for n in range(len(inputs))]
+
+    @derived_object
+    class Runner(ms.runner.PyRunner):
+        def run(self, inputs: list[Any]) -> list[Any]:
+            return [timed(modules[int(each.artifact_path)]) for each in inputs]
+
+    x = tvm.te.placeholder(buffers.case.shape, buffers.case.dtype, "x")
+    function = tvm.te.create_prim_func([x, tvm.topi.nn.softmax(x, *buffers.case.axis)])
+    target = tvm.target.Target({"kind": "cuda", "arch": arch, **_LIMITS})
+    ms.tune_tir(function, target, folder, trials, builder=Builder(), runner=Runner(), **_OPTIONS)
+    return min(times)
+
+
+def main(timer: Timer, folder: Path) -> None:
+    for name, trials in _TRIALS.items():
+        started = time.monotonic()
+        with gpu_buffers(timer, REFERENCE[name]) as buffers:
+            best = search(timer, buffers, str(folder / name), trials)
+        print(f"{name}: {best:.2f} us, {trials} trials, {time.monotonic() - started:.0f} s")
