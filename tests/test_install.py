@@ -121,6 +121,7 @@ def no_nvrtc(monkeypatch):
         for function in toolkit._nvrtc, toolkit.nvrtc_version, toolkit.header_folders:
             function.cache_clear()
 
+    gpu.default_device()  # Later tests would keep what it finds without a compiler.
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     clear()
     yield
