@@ -98,3 +98,12 @@ def through_compile(monkeypatch, folder, model, inputs, *options):
 
 def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).normal(0, 2, shape).astype(dtype)
+
+
+def on_cpu(module):
+    """A function of NumPy arrays. Quick to build, for tests of what a module means."""
+    executable = tvm.compile(
+        ts.relax.Legalize()(module), tvm.target.Target({"kind": "llvm", "opt-level": 0})
+    )
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    return lambda *inputs: main(*(tvm.runtime.tensor(np.asarray(x)) for x in inputs)).numpy()

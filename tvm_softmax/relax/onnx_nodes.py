@@ -1,20 +1,20 @@
-"""TVM's ONNX importer, with checked softmax axes, symbolic Resize and errors that name the node."""
+"""TVM's ONNX importer, with our softmax, Resize and reductions, and errors that name the node."""
 
 from __future__ import annotations
 
 import contextlib
 import io
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
+from . import reducing
 from .onnx_import import first_line, identifier
+from .onnx_resize import resize
 
 _FIRST_OPSET_WITH_ONE_AXIS = 13
 _SOFTMAXES = {"Softmax": relax.op.nn.softmax, "LogSoftmax": relax.op.nn.log_softmax}
@@ -31,6 +31,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         super().__init__(shapes, {})
         self._softmax_axis = softmax_axis
         self._ambiguous: list[str] = []
+        # The values that a Resize's sizes are joined from.
+        self._sizes: set[str] = set()
 
     def check(self, graph: Any, foreign: Sequence[Any]) -> None:
         known = {*onnx_frontend._get_convert_map(), "Constant", "If"}
@@ -50,6 +52,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             raise ValueError(f"the model is damaged: nothing gives its output {min(missing)!r}")
 
     def convert(self, graph: Any, opset: int) -> tvm.IRModule:
+        for node in reversed(graph.node):
+            if node.op_type == "Resize":
+                self._sizes.update(node.input[3:])
+            elif node.op_type in ("Concat", "Cast") and self._sizes.intersection(node.output):
+                self._sizes.update(node.input)
         failure = None
         # TVM prints the inputs of a node that fails.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -86,17 +93,30 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         name = attrs["tvm_custom"]["name"]
         node = f"{op_name} node {name!r}" if name else f"a {op_name} node"
         try:
-            if op_name in _SOFTMAXES and self._is_one_axis(node, inputs[0], attrs, opset):
-                return self.bb.normalize(_SOFTMAXES[op_name](inputs[0], attrs["axis"]))
-            if op_name == "Resize" and (sizes := _symbolic_resize(inputs)):
-                # TVM's converter needs numbers: it gets ones, which are then replaced.
-                inputs = [inputs[0], None, None, relax.const(np.ones(4, "int64"))]
-                call = super()._convert_operator(op_name, inputs, attrs, opset)
-                arguments = [call.args[0], relax.ShapeExpr(sizes)]
-                return self.bb.normalize(relax.Call(call.op, arguments, call.attrs))
+            if (ours := self._ours(node, op_name, inputs, attrs, opset)) is not None:
+                return self.bb.normalize(ours)
             return super()._convert_operator(op_name, inputs, attrs, opset)
         except Exception as error:
             raise _NodeError(f"{node}: {first_line(error)}") from error
+
+    def _ours(self, node: str, op_name: str, inputs: Any, attrs: Any, opset: int) -> Any:
+        """None for a node that TVM converts."""
+        x = inputs[0]
+        if op_name in _SOFTMAXES and self._is_one_axis(node, x, attrs, opset):
+            return _SOFTMAXES[op_name](x, attrs["axis"])
+        if op_name in ("Resize", "Upsample"):
+            return resize(self.bb, inputs, attrs, opset)
+        if op_name in reducing.REDUCTIONS:
+            return reducing.reduce_node(op_name, inputs, attrs)
+        if op_name == "MeanVarianceNormalization":
+            return reducing.mean_variance_normalization(x, attrs)
+        # torch casts the sizes of a Resize. TVM would make them data, known only at run time.
+        if op_name == "Cast" and isinstance(x, relax.ShapeExpr):
+            is_symbolic = not all(isinstance(size, tirx.IntImm) for size in x.values)
+            is_size = any(self._nodes.get(name) is x for name in self._sizes)
+            if is_symbolic and is_size and onnx_frontend.get_type(attrs["to"]) == "int64":
+                return x
+        return None
 
     def _is_one_axis(self, node: str, x: Any, attrs: Any, opset: int) -> bool:
         old = opset < _FIRST_OPSET_WITH_ONE_AXIS
@@ -112,20 +132,3 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return True
         self._ambiguous.append(f"{node} runs over all axes from {axis} on")
         return False
-
-
-def _symbolic_resize(inputs: Any) -> list[Any] | None:
-    """The height and width that an image with symbolic sizes is resized to."""
-    x, (roi, scales, sizes) = inputs[0], [*inputs, None, None, None][1:4]
-    if x.ty.ndim != 4 or not isinstance(x.ty.shape, relax.ShapeExpr):
-        return None
-    shape = list(x.ty.shape.values)
-    has_roi = roi is not None and math.prod(map(int, roi.ty.shape.values)) > 0
-    if has_roi or all(isinstance(size, tirx.IntImm) for size in shape):
-        return None
-    if isinstance(sizes, relax.ShapeExpr):
-        return list(sizes.values)[2:]
-    if not isinstance(scales, tvm.ir.GenericConst) or scales.value.numpy().size != 4:
-        return None
-    ratios = (float(scale).as_integer_ratio() for scale in scales.value.numpy()[2:])
-    return [size * above // below for size, (above, below) in zip(shape[2:], ratios, strict=True)]

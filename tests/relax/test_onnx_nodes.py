@@ -1,0 +1,51 @@
+"""ONNX's own node tests for Resize and the reductions: each passes, or is refused by name."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case import node
+from relax_support import imported, on_cpu
+
+from tvm_softmax.relax.reducing import REDUCTIONS
+
+OPS = {*REDUCTIONS, "Resize", "Upsample", "MeanVarianceNormalization"}
+MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+# The manual's table: a test's name, and the attribute that it is refused for.
+REFUSED = dict(re.findall(r"^\| `(test_\w+)` \| `(\w+)` \|$", MANUAL, re.MULTILINE))
+
+
+def node_cases():
+    # Importing an op's module generates its cases; `collect_testcases` would make all ops'.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for file in Path(node.__file__).parent.glob("*.py"):
+            if file.stem.replace("_", "") in map(str.lower, OPS):
+                __import__(f"{node.__name__}.{file.stem}")
+    plain = (case for case in node._NodeTestCases if "_expanded" not in case.name)
+    return [case for case in plain if case.model.graph.node[0].op_type in OPS]
+
+
+CASES = node_cases()
+
+
+def test_every_op_has_cases_and_the_manual_lists_real_ones():
+    assert {case.model.graph.node[0].op_type for case in CASES} == OPS
+    assert REFUSED
+    assert set(REFUSED) <= {case.name for case in CASES}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_node_test_passes_or_is_refused_by_name(case):
+    (x, *settings), (expected,) = case.data_sets[0]
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for value, array in zip(model.graph.input[1:], settings, strict=True):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
+    if case.name in REFUSED:
+        with pytest.raises(ValueError, match=f"Resize node: {REFUSED[case.name]} "):
+            imported(model)
+    else:
+        np.testing.assert_allclose(on_cpu(imported(model))(x), expected, 1e-5, 1e-6, strict=True)
