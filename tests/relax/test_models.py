@@ -3,7 +3,9 @@
 import model_cases as cases
 import numpy as np
 import pytest
-from relax_support import Built, imported
+from relax_support import Built, imported, normal
+
+import tvm_softmax as ts
 
 HEADS = {
     "segmentation": (cases.segmentation_head, "softmax", "spatial"),
@@ -65,3 +67,18 @@ def test_an_exported_torch_model_matches_torch(symbolic):
     inputs = torch.randn(7 if symbolic else 3, 5, 16), inputs[1]
     for result, expected in zip(built(*inputs), Head()(*inputs), strict=True):
         np.testing.assert_allclose(result, expected, 2e-5, 1e-6)
+
+
+def test_an_exported_float16_logsumexp_and_variance_match_torchs_float32():
+    torch = pytest.importorskip("torch")
+
+    class Statistics(torch.nn.Module):
+        def forward(self, x, y):
+            return torch.logsumexp(x, -1), x.amax(1, keepdim=True), y.amin(), y.var()
+
+    x = torch.zeros(3, 70000, dtype=torch.float16)
+    x[1, 5], x[2] = torch.inf, -torch.inf
+    y = torch.from_numpy(normal(70000, dtype="float16"))
+    built = Built(ts.relax.from_exported_program(torch.export.export(Statistics(), (x, y))))
+    for result, expected in zip(built(x, y), Statistics()(x.float(), y.float()), strict=True):
+        np.testing.assert_allclose(result, expected.half().numpy(), 1e-3, strict=True)

@@ -17,7 +17,7 @@ from tvm.s_tir import dlight
 import tvm_softmax as ts
 from tvm_softmax import reference
 from tvm_softmax.planner import choose
-from tvm_softmax.relax.export import cuda_source
+from tvm_softmax.relax.export import cuda_source, export
 from tvm_softmax.relax.rule import SCHEDULE
 from tvm_softmax.relax.workloads import workloads_of
 from tvm_softmax.runtime import gpu
@@ -61,20 +61,60 @@ def test_any_shape_axis_and_type_keeps_the_promised_accuracy(name, shape, dtype,
 @pytest.mark.parametrize(
     ("function", "x", "expected"),
     [
-        (op.nn.softmax, np.zeros((1, 4096), "float16"), 1 / 4096),
+        (op.nn.softmax, np.zeros((1, 4096), "float16"), np.full((1, 4096), 1 / 4096)),
         (op.sum, np.ones(4096, ml_dtypes.bfloat16), 4096),
         (op.mean, np.full(70000, 3, "float16"), 3),
-        (op.nn.softmax, np.zeros((0, 2), F32), 0),
-        (lambda x: op.sum(x, 1), np.zeros((5, 0), F32), 0),
+        (op.nn.softmax, np.zeros((0, 2), F32), np.zeros((0, 2))),
+        (lambda x: op.sum(x, 1), np.zeros((5, 0), F32), np.zeros(5)),
     ],
 )
 def test_long_16_bit_rows_and_empty_tensors(function, x, expected):
-    assert (of_arrays(function, x)(x) == expected).all()
+    expected = np.asarray(expected).astype(x.dtype)
+    np.testing.assert_array_equal(of_arrays(function, x)(x), expected, strict=True)
 
 
 def test_a_symbolic_16_bit_mean_counts_past_the_largest_float16():
     built = Built(module_of(op.mean, (("n",), "float16")))
     assert built(np.full(70000, 3, "float16")) == 3
+
+
+@pytest.mark.parametrize("length", [70000, "n"])
+@pytest.mark.parametrize(("function", "expected"), [(op.variance, np.var), (op.std, np.std)])
+def test_a_16_bit_variance_counts_and_sums_past_the_largest_float16(function, expected, length):
+    x = normal(2, 70000, dtype="float16") + 50
+    built = Built(module_of(lambda x: function(x, 1), ((2, length), "float16")))
+    np.testing.assert_allclose(built(x), expected(x.astype("float64"), 1), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: op.max(x, 1), lambda x: x.max(1)),
+        (op.permute_dims, np.transpose),
+        (lambda x: op.matmul(x, relax.const(normal(8, 8))), lambda x: x @ normal(8, 8)),
+        (lambda x: op.matmul(op.permute_dims(x), x), lambda x: x.T @ x),
+        (lambda x: op.prod(x, 0), lambda x: x.prod(0)),
+        (lambda x: op.sum(x, 0), lambda x: x.sum(0)),
+    ],
+)
+def test_a_symbolic_size_may_be_zero_in_stocks_kernels_too(function, expected):
+    built = Built(module_of(function, (("n", 8), F32)))
+    for x in normal(3, 8), normal(0, 8):
+        np.testing.assert_allclose(built(x), expected(x), 1e-5, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(3, "int64"), ("n", F32)])
+def test_a_comparison_after_a_product_compiles(rows, dtype, tmp_path):
+    x, weights, mask = normal(3, 16), normal(16, 16), np.array([1, 0, 1], dtype)
+
+    def masked_fill(x, mask):
+        is_padding = op.equal(op.expand_dims(mask, -1), relax.const(0, dtype))
+        return op.where(is_padding, relax.const(0, F32), op.matmul(x, relax.const(weights)))
+
+    module = module_of(masked_fill, ((rows, 16), F32), ((rows,), dtype))
+    # The emulator's compiler takes what NVRTC does not.
+    export(module, target(), ts.relax.pipeline(target()), tmp_path / "model.tar")
+    np.testing.assert_allclose(Built(module)(x, mask), x @ weights * mask[:, None], 1e-4)
 
 
 def test_one_build_serves_every_length_of_the_axis():

@@ -10,5 +10,15 @@ from .mixed import mixed_precision  # noqa: E402
 from .onnx_import import from_onnx  # noqa: E402
 from .passes import Legalize, pipeline  # noqa: E402
 from .rule import Rule  # noqa: E402
+from .torch_import import from_exported_program  # noqa: E402
 
-__all__ = ["Fuse", "Legalize", "Rule", "audit", "from_onnx", "mixed_precision", "pipeline"]
+__all__ = [
+    "Fuse",
+    "Legalize",
+    "Rule",
+    "audit",
+    "from_exported_program",
+    "from_onnx",
+    "mixed_precision",
+    "pipeline",
+]

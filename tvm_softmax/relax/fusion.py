@@ -68,13 +68,12 @@ def _has_booleans(function: tirx.PrimFunc) -> bool:
     return any(str(getattr(each.ty, "dtype", "")) == "bool" for each in function.params)
 
 
-def _to_keep_apart(group: tirx.PrimFunc, members: Mapping[str, tirx.PrimFunc]) -> Iterator[str]:
+def _to_keep_apart(members: Mapping[str, tirx.PrimFunc]) -> Iterator[str]:
     # Stock's matrix products vectorize their epilogues, and TVM gets vectors of booleans wrong: it
-    # moves two bytes for each. The results would be garbage.
+    # moves two bytes for each, and declares them as floats. That gives garbage or does not compile.
     is_product = any(each.attrs.get("op_pattern") == _TAKES_EPILOGUES for each in members.values())
-    at_risk = is_product and _has_booleans(group)
     for name, member in members.items():
-        if _needs_our_kernel(member) or (at_risk and _has_booleans(member)):
+        if _needs_our_kernel(member) or (is_product and _has_booleans(member)):
             yield name
 
 
@@ -84,8 +83,8 @@ def _fuse_around_ours(module: tvm.IRModule) -> tvm.IRModule:
         fused, declined = _fuse(_with_patterns(module, dict.fromkeys(apart, _OPAQUE)))
         found = {
             name
-            for group, members in declined.items()
-            for name in _to_keep_apart(fused[group], {each: module[each] for each in members})
+            for members in declined.values()
+            for name in _to_keep_apart({each: module[each] for each in members})
         }
         if found <= apart:
             return fused

@@ -1,4 +1,4 @@
-"""Stock TVM's CUDA pipeline, with three of its passes replaced."""
+"""Stock TVM's CUDA pipeline, with three of its passes replaced and one added."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from tvm.s_tir import dlight
 from ..devices import parse_device
 from ..tuning.records import Records
 from .fusion import Fuse
+from .launch_guards import skip_empty_launches
 from .rule import Rule
+from .small_products import SmallProducts
 from .terms import NARROW
 
 
@@ -24,22 +26,37 @@ def checked_target(target: Any) -> tvm.target.Target:
     return target
 
 
-def _wide_mean(x: te.Tensor, axis: Any, keepdims: bool) -> te.Tensor:
+def _mean(x: te.Tensor, axis: Any, keepdims: bool) -> te.Tensor:
     count = topi.utils.prod([x.shape[int(dim)] for dim in axis or range(len(x.shape))])
-    total = topi.sum(topi.cast(x, "float32"), axis, keepdims)
-    return topi.cast(topi.divide(total, count.astype("float32")), x.dtype)
+    return topi.divide(topi.sum(x, axis, keepdims), count.astype(x.dtype))
 
 
-def _mean(builder: relax.BlockBuilder, call: Any) -> Any:
+def _variance(x: te.Tensor, axis: Any, keepdims: bool) -> te.Tensor:
+    deviation = x - _mean(x, axis, True)
+    return _mean(deviation * deviation, axis, keepdims)
+
+
+_STATISTICS = {"mean": _mean, "variance": _variance, "std": lambda *a: topi.sqrt(_variance(*a))}
+
+
+def _in_float32(builder: relax.BlockBuilder, call: Any) -> Any:
     if str(call.ty.dtype) not in NARROW or call.attrs.axis == []:
         return call.op.get_attr("FLegalize")(builder, call)
-    arguments = call.args[0], call.attrs.axis, call.attrs.keepdims
-    return builder.call_te(_wide_mean, *arguments, primfunc_name_hint="mean")
+    name = call.op.name.removeprefix("relax.")
+
+    def wide(x: te.Tensor) -> te.Tensor:
+        result = _STATISTICS[name](topi.cast(x, "float32"), call.attrs.axis, call.attrs.keepdims)
+        return topi.cast(result, x.dtype)
+
+    return builder.call_te(wide, call.args[0], primfunc_name_hint=name)
 
 
 def Legalize() -> tvm.transform.Pass:
-    """`LegalizeOps`, except that a 16-bit mean counts in float32: float16 ends at 65,504."""
-    return relax.transform.LegalizeOps({"relax.mean": _mean})
+    """`LegalizeOps`, except that 16-bit means, variances and deviations are found in float32.
+
+    float16 ends at 65,504, for a count as for a sum.
+    """
+    return relax.transform.LegalizeOps({f"relax.{name}": _in_float32 for name in _STATISTICS})
 
 
 def fusing_passes(target: tvm.target.Target) -> list[Any]:
@@ -61,9 +78,11 @@ def pipeline(target: Any, *, records: Records = None) -> tvm.transform.Pass:
     target = checked_target(target)
     passes = [
         *fusing_passes(target),
-        dlight.ApplyDefaultSchedule(Rule(records)),
+        dlight.ApplyDefaultSchedule(Rule(records), SmallProducts()),
         stock.legalize_passes(target)[-1],
         *stock.dataflow_lower_passes(target),
+        # After the lowering, which must still see that a function only reshapes.
+        skip_empty_launches,
         *stock.finalize_passes(target),
     ]
 

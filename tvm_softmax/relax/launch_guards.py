@@ -1,0 +1,40 @@
+"""Skips the launches that a symbolic size of 0 leaves without blocks, which CUDA refuses."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from .rule import SCHEDULE
+
+
+def _guarded(kernel: tirx.Stmt) -> tirx.Stmt:
+    loops: list[Any] = []
+    tvm_ffi.structural_walk(kernel, (tirx.For, loops.append))
+    extents = [loop.extent for loop in loops if loop.thread_binding is not None]
+    symbolic = [each.astype("int64") for each in extents if not isinstance(each, tirx.IntImm)]
+    if not symbolic:
+        return kernel
+    # A loop of one pass or none. Under an `if`, TVM would refuse to place the kernel's barriers.
+    passes = functools.reduce(tirx.min, symbolic, tirx.const(1, "int64"))
+    start = tirx.const(0, "int64")
+    return tirx.For(tirx.Var("launch", "int64"), start, passes, tirx.ForKind.SERIAL, kernel)
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="tvm_softmax.SkipEmptyLaunches")
+def skip_empty_launches(function: tirx.PrimFunc, _: tvm.IRModule, __: Any) -> tirx.PrimFunc:
+    """For functions that stock TVM scheduled. Ours test their sizes themselves."""
+    if SCHEDULE in function.attrs or not isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    root = function.body.block
+    kernels = root.body.seq if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    body = tirx.stmt_seq(*map(_guarded, kernels))
+    parts = root.init, root.alloc_buffers, root.match_buffers, root.annotations
+    block = s_tir.SBlock(root.iter_vars, root.reads, root.writes, root.name_hint, body, *parts)
+    return function.with_body(
+        s_tir.SBlockRealize(function.body.iter_values, function.body.predicate, block)
+    )
