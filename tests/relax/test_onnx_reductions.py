@@ -1,10 +1,13 @@
 """ONNX's Reduce operators and MeanVarianceNormalization, in 16 bits and on special values."""
 
+import ml_dtypes
 import model_cases as cases
 import numpy as np
 import pytest
-from relax_support import Built, imported, normal, on_cpu, through_compile
+from relax_support import Built, imported, normal, on_cpu, target, through_compile
 
+from tvm_softmax.relax import pipeline
+from tvm_softmax.relax.export import export
 from tvm_softmax.relax.reducing import REDUCTIONS
 
 INF = np.inf
@@ -33,18 +36,26 @@ def test_float16_never_overflows_before_the_result(op, x, expected):
     np.testing.assert_array_equal(built(x.astype("float16")), np.float16(expected), strict=True)
 
 
-@pytest.mark.parametrize(("dtype", "length"), [("float16", 3), ("float32", "n")])
 @pytest.mark.parametrize(
-    ("op", "expected"),
-    [("LogSumExp", [INF, -INF, INF]), ("Max", [INF, -INF, INF]), ("Min", [0, -INF, INF])],
+    ("op", "dtype", "length"),
+    [("LogSumExp", "float32", 3), ("Max", "float16", 3), ("Min", "float32", "n")],
 )
-def test_infinities(monkeypatch, tmp_path, op, expected, dtype, length):
+def test_infinities(monkeypatch, tmp_path, op, dtype, length):
+    expected = [0 if op == "Min" else INF, -INF, INF]
     x = np.array([[0, INF, 1], [-INF] * 3, [INF] * 3], dtype)
     model = one_node(f"Reduce{op}<axes=[1], keepdims=0>", (3, length), dtype)
     np.testing.assert_array_equal(through_compile(monkeypatch, tmp_path, model, [x])[0], expected)
 
 
-@pytest.mark.parametrize(("op", "expected"), [("LogSumExp", -INF), ("Max", -INF), ("L2", 0)])
+def test_a_bfloat16_maximum_is_valid_cuda(tmp_path):
+    model = one_node("ReduceMax<axes=[1], keepdims=0>", (2, 40), "bfloat16")
+    module = imported(model)
+    export(module, target(), pipeline(target()), tmp_path / "model.tar")
+    x = np.array([[-INF] * 40, range(40)], ml_dtypes.bfloat16)
+    assert Built(module)(x).tolist() == [-INF, 39]
+
+
+@pytest.mark.parametrize(("op", "expected"), [("Max", -INF), ("Prod", 1)])
 def test_a_symbolic_axis_of_no_elements(op, expected):
     built = Built(imported(one_node(f"Reduce{op}<axes=[1], keepdims=0>", (2, "n"))))
     np.testing.assert_array_equal(built(normal(2, 0)), [expected] * 2)

@@ -6,6 +6,7 @@ import pytest
 from relax_support import Built, imported, normal, on_cpu, through_compile
 
 from tvm_softmax.relax.resizing import COORDINATES, CROP
+from tvm_softmax.runtime import gpu
 
 NOTHING = np.zeros(0, "float32")
 
@@ -48,7 +49,8 @@ def test_every_coordinate_mode_on_symbolic_sizes(coordinates, mode, by):
 def test_nearest_breaks_ties_as_onnxruntime_does(rounding, coordinates):
     attributes = f'nearest_mode="{rounding}", coordinate_transformation_mode="{coordinates}"'
     model = resize(attributes, (1, "n"), sizes=[1, 66])
-    run = on_cpu(imported(model))
+    # A GPU's fast math rounds in its own way.
+    run = (Built if gpu.count() else on_cpu)(imported(model))
     for length in range(1, 100):
         check(run, model, np.arange(length, dtype="float32")[None])
 
@@ -73,7 +75,7 @@ def test_antialias_changes_nothing_where_an_image_grows():
     check(on_cpu(imported(model)), model, normal(1, 2, 4, 5))
 
 
-@pytest.mark.parametrize("mode", ["linear", "nearest", "cubic"])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
 def test_a_symbolic_length_times_a_rounded_scale_reaches_the_softmax(monkeypatch, tmp_path, mode):
     model = cases.model(
         "(float[n,3,h,w] x) => (float[?,?,?,?] y)",

@@ -97,10 +97,11 @@ def test_a_16_bit_variance_counts_and_sums_past_the_largest_float16(function, ex
         (lambda x: op.sum(x, 0), lambda x: x.sum(0)),
     ],
 )
-def test_a_symbolic_size_may_be_zero_in_stocks_kernels_too(function, expected):
+def test_a_size_may_be_zero_in_stocks_kernels_too(function, expected):
     built = Built(module_of(function, (("n", 8), F32)))
     for x in normal(3, 8), normal(0, 8):
         np.testing.assert_allclose(built(x), expected(x), 1e-5, 1e-5, strict=True)
+    np.testing.assert_array_equal(of_arrays(function, x)(x), expected(x), strict=True)
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(3, "int64"), ("n", F32)])

@@ -1,4 +1,4 @@
-"""Skips the launches that a symbolic size of 0 leaves without blocks, which CUDA refuses."""
+"""Skips the launches that a size of 0 leaves without blocks, which CUDA refuses."""
 
 from __future__ import annotations
 
@@ -10,6 +10,22 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from .rule import SCHEDULE
+
+_SCHEDULED = "tirx.is_scheduled"
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="tvm_softmax.DropEmptyKernels")
+def drop_empty_kernels(function: tirx.PrimFunc, _: tvm.IRModule, __: Any) -> tirx.PrimFunc:
+    """Goes before stock's schedules, which fail on a result that is known to be empty."""
+    if SCHEDULE in function.attrs:
+        return function
+    stores: list[Any] = []
+    tvm_ffi.structural_walk(function.body, (tirx.BufferStore, stores.append))
+    shapes = [store.buffer.shape for store in stores if store.buffer in set(function.params)]
+    if not shapes or not all(any(isinstance(n, tirx.IntImm) and n == 0 for n in s) for s in shapes):
+        return function
+    root = s_tir.SBlock([], [], [], "root", tirx.Evaluate(0))
+    return function.with_body(s_tir.SBlockRealize([], True, root)).with_attr(_SCHEDULED, True)
 
 
 def _guarded(kernel: tirx.Stmt) -> tirx.Stmt:

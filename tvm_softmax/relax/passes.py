@@ -1,4 +1,4 @@
-"""Stock TVM's CUDA pipeline, with three of its passes replaced and one added."""
+"""Stock TVM's CUDA pipeline, with three of its passes replaced and two added."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tvm.s_tir import dlight
 from ..devices import parse_device
 from ..tuning.records import Records
 from .fusion import Fuse
-from .launch_guards import skip_empty_launches
+from .launch_guards import drop_empty_kernels, skip_empty_launches
 from .rule import Rule
 from .small_products import SmallProducts
 from .terms import NARROW
@@ -79,6 +79,7 @@ def pipeline(target: Any, *, records: Records = None) -> tvm.transform.Pass:
     passes = [
         *fusing_passes(target),
         dlight.ApplyDefaultSchedule(Rule(records), SmallProducts()),
+        drop_empty_kernels,
         stock.legalize_passes(target)[-1],
         *stock.dataflow_lower_passes(target),
         # After the lowering, which must still see that a function only reshapes.

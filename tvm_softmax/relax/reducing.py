@@ -48,6 +48,9 @@ def extreme(name: str, x: Any, axes: Sequence[int], keep: bool) -> Any:
     dtype = _dtype(x)
     if dtype == "bool":
         return _as(_over(getattr(op, name), name == "min", _as(x, "int32"), axes, keep), dtype)
+    if dtype == "bfloat16":
+        # TVM writes its infinity as invalid CUDA.
+        return _as(extreme(name, _as(x, "float32"), axes, keep), dtype)
     if "float" not in dtype:
         limit = (tirx.min_value if name == "max" else tirx.max_value)(dtype)
         return _over(getattr(op, name), limit.value, x, axes, keep)

@@ -106,11 +106,11 @@ class Method:
 
     def taps(self, place: Expr, stretch: Stretch, dtype: str) -> list[Tap]:
         def inside(index: Expr) -> Expr:
-            return tirx.max(tirx.min(index, (stretch.old - 1).astype("int32")), 0)
+            return tirx.max(tirx.min(index, stretch.old - 1), 0)
 
         if self.mode == "nearest":
-            return [(inside(ROUNDINGS[self.nearest_mode](place, stretch).astype("int32")), None)]
-        left, past = te.floor(place).astype("int32"), (place - te.floor(place)).astype(dtype)
+            return [(inside(ROUNDINGS[self.nearest_mode](place, stretch).astype("int64")), None)]
+        left, past = te.floor(place).astype("int64"), (place - te.floor(place)).astype(dtype)
         if self.mode == "linear":
             return [(inside(left), 1 - past), (inside(left + 1), past)]
         a = self.cubic_coeff_a
@@ -134,7 +134,7 @@ def resize(x: te.Tensor, stretches: Mapping[int, Stretch], method: Method) -> te
         rest = {other: taps[other] for other in others}
         terms = []
         for index, weight in taps[axis]:
-            at = (*indices[:axis], index.astype("int64"), *indices[axis + 1 :])
+            at = (*indices[:axis], index, *indices[axis + 1 :])
             value = blend(at, rest) if rest else x[at]
             terms.append(value if weight is None else value.astype(wide) * weight)
         return functools.reduce(operator.add, terms)
