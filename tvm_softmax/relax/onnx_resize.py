@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import tvm
@@ -17,7 +17,7 @@ from .resizing import resize as definition
 
 _FIRST_OPSET_WITH_SIZES = 11
 _POLICY = "keep_aspect_ratio_policy"
-_CHOICES = {
+_CHOICES: dict[str, Collection[str]] = {
     "mode": TAPS,
     "coordinate_transformation_mode": COORDINATES,
     "nearest_mode": ROUNDINGS,
@@ -63,11 +63,11 @@ def resize(builder: relax.BlockBuilder, inputs: Any, attrs: Mapping[str, Any], o
 
 def _emit(builder: Any, x: Any, stretches: Mapping[int, Stretch], method: Method) -> Any:
     # `emit_te` gives the function size variables of its own, in the arguments that it can see.
-    def stage(tensor: Any, sizes: Sequence[Sequence[Expr]]) -> Any:
+    def stage(tensor: Any, sizes: Sequence[dict[str, Expr]]) -> Any:
         pairs = zip(stretches.items(), sizes, strict=True)
-        return definition(tensor, {a: Stretch(*n, s.start, s.end) for (a, s), n in pairs}, method)
+        return definition(tensor, {a: replace(s, **n) for (a, s), n in pairs}, method)
 
-    sizes = [[each.old, each.new, each.scale] for each in stretches.values()]
+    sizes = [{"old": s.old, "new": s.new, "scale": s.scale} for s in stretches.values()]
     return builder.emit_te(stage, x, sizes, primfunc_name_hint="resize")
 
 

@@ -96,6 +96,7 @@ def _widened(reduce: Reduction, in_floats: bool = False) -> Reduction:
     return wide
 
 
+_whole_mean = _widened(_mean, in_floats=True)
 # The pipeline's sums and means are in float32 already, up to the result.
 REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": _sum,
@@ -109,7 +110,6 @@ REDUCTIONS: dict[str, Reduction] = {
     "ReduceLogSum": _widened(lambda x, *how: op.log(_sum(x, *how)), in_floats=True),
     "ReduceLogSumExp": _widened(_log_sum_exp, in_floats=True),
 }
-_whole_mean = _widened(_mean, in_floats=True)
 
 
 def reduce_node(name: str, inputs: Any, attrs: Mapping[str, Any]) -> Any:
