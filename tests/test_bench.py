@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tvm_softmax.bench import plots
@@ -134,3 +135,22 @@ def test_bench_checks_and_times(tmp_path):
     (row,) = Results.load(path).rows
     assert row.error <= 1
     assert {OURS, "copy", "tvm", "torch"} <= set(row.times)
+
+
+def test_an_example_model_is_built_with_both_pipelines(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "tools")
+    import example_models
+
+    from tvm_softmax.bench import models
+
+    head = example_models.cases.half_sum, (8, 64), ("n", None)
+    monkeypatch.setattr(example_models, "HEADS", {"sum": head})
+    example_models.write(tmp_path, example_models.heads())
+    for variant in ("stock", "ours"):
+        models.build(tmp_path / "sum-symbolic.json", variant, gpu.default_device().arch)
+    stock, ours = (path.read_bytes() for path in sorted(tmp_path.glob("sum-symbolic.*.so")))
+    assert stock[:4] == ours[:4] == b"\x7fELF"
+    assert stock != ours
+    x, total = np.load(tmp_path / "sum-symbolic.npz").values()
+    assert total == pytest.approx(x.sum(dtype="float64"), rel=1e-3)

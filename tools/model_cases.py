@@ -1,4 +1,4 @@
-"""Small ONNX models around a softmax or a sum, for the tests and for `model_bench.py`.
+"""Small ONNX models around a softmax or a sum, for the tests and for `example_models.py`.
 
 Each takes its input's sizes; a string among them is symbolic.
 """

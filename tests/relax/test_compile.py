@@ -140,7 +140,7 @@ def test_a_library_built_on_a_gpu_runs_without_this_package_or_a_compiler(tmp_pa
     onnx.save(model, paths[0])
     np.savez(paths[2], **inputs, expected=cases.reference(model, inputs))
     assert cli.main(["compile", paths[0], "-o", paths[1]]) == 0
-    script = Path(cases.__file__).with_name("model_standalone.py")
+    script = Path(__file__).with_name("model_standalone.py")
     subprocess.run([sys.executable, script, *paths[1:], "--no-compiler"], check=True)
 
 

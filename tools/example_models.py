@@ -1,0 +1,116 @@
+"""Writes the models of docs/models.md into FOLDER, for `python -m tvm_softmax.bench models`.
+
+Their weights are random. It needs onnxruntime, torch, torchvision and transformers.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import model_cases as cases
+import numpy as np
+import torch
+
+from tvm_softmax.bench.cases import REFERENCE
+from tvm_softmax.compat import tvm
+from tvm_softmax.relax import onnx_import
+
+# Each head, its input's sizes, and the names that its symbolic build has for some of them.
+HEADS: dict[str, Any] = {
+    "segmentation": (cases.segmentation_head, (1, 32, 168, 224), ("n", None, "h", "w")),
+    "ssd": (cases.ssd_head, (8, 64, 38, 38), ("n", None, None, None)),
+    "attention": (cases.attention_block, (8, 12, 512, 64), ("n", None, "s", None)),
+    "language": (cases.language_head, (64, 128), ("n", None)),
+    "half-sum": (cases.half_sum, (4096, 4096), ("n", None)),
+}
+INSIDE = ("segmentation", "segmentation-batch", "ssd-batch", "attention-512", "vocabulary-gpt2")
+
+
+class Segmentation(torch.nn.Module):
+    def __init__(self) -> None:
+        from torchvision.models.segmentation import lraspp_mobilenet_v3_large
+
+        super().__init__()
+        self.network = lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=15)
+        # Without statistics of its own, a random network's output does not depend on its input.
+        for layer in self.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        self(torch.randn(2, 3, 336, 448))
+
+    def forward(self, image: Any) -> Any:
+        return self.network(image)["out"].softmax(1)
+
+
+class Gpt2(torch.nn.Module):
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        sizes = {"n_layer": 2, "n_embd": 128, "n_head": 4, "n_positions": 256}
+        config = GPT2Config(**sizes, use_cache=False, attn_implementation="eager")
+        self.network = GPT2LMHeadModel(config)
+        self.causal = torch.full((1, 1, 256, 256), torch.finfo(torch.float32).min).triu(1)
+
+    def forward(self, tokens: Any) -> Any:
+        # The layers are called directly: TVM cannot import the code that builds masks.
+        body = self.network.transformer
+        hidden = body.wte(tokens) + body.wpe.weight
+        for block in body.h:
+            hidden = block(hidden, attention_mask=self.causal)
+            hidden = hidden[0] if isinstance(hidden, tuple) else hidden
+        return self.network.lm_head(body.ln_f(hidden)).log_softmax(-1)
+
+
+def networks() -> Iterator[tuple[str, Any, list[Any]]]:
+    from tvm.relax.frontend.torch import from_exported_program
+
+    torch.manual_seed(0)
+    for name, network, example in [
+        ("lraspp", Segmentation().eval(), torch.randn(1, 3, 336, 448)),
+        ("gpt2", Gpt2().eval(), torch.randint(50257, (1, 256))),
+    ]:
+        program = torch.export.export(network, (example,))
+        module = from_exported_program(program, unwrap_unit_return_tuple=True)
+        yield name, module, [example.numpy(), network(example).numpy()]
+
+
+def imported(model: Any) -> Any:
+    return onnx_import.convert(model, onnx_import.input_sizes(model, None))
+
+
+def heads() -> Iterator[tuple[str, Any, list[Any]]]:
+    for name, (make, sizes, names) in HEADS.items():
+        model = make(sizes)
+        inputs = cases.random_inputs(model)
+        data = [*inputs.values(), cases.reference(model, inputs)]
+        symbolic = make([text or size for text, size in zip(names, sizes, strict=True)])
+        yield name, imported(model), data
+        yield f"{name}-symbolic", imported(symbolic), data
+
+
+def softmaxes() -> Iterator[tuple[str, Any, list[Any]]]:
+    for case in map(REFERENCE.__getitem__, INSIDE):
+        dtype = case.dtype.removesuffix("32")
+        # The reshape leaves the softmax a kernel of its own.
+        body = f"p = Softmax<axis={case.axis[0]}>(x) y = Flatten(p)"
+        for batch, sizes in ("static", case.shape), ("symbolic", ("n", *case.shape[1:])):
+            model = cases.model(f"({cases.tensor(sizes, dtype)} x) => ({dtype}[?,?] y)", body)
+            yield f"{case.name}.{batch}", imported(model), []
+
+
+def write(folder: Path, models: Iterator[tuple[str, Any, list[Any]]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, module, data in models:
+        (folder / f"{name}.json").write_text(tvm.ir.save_json(module))
+        if data:
+            np.savez(folder / f"{name}.npz", *data)
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        for models in heads(), softmaxes(), networks():
+            write(Path(sys.argv[1]), models)
