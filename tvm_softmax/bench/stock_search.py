@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ _LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
 
 def search(timer: Timer, buffers: Buffers, folder: str, trials: int) -> float:
     """The microseconds of the best candidate."""
-    arch, modules, times = timer.gpu.device.arch, [], []
+    arch, times = timer.gpu.device.arch, []
+    modules: dict[str, Any] = {}
 
     def timed(module: Any) -> Any:
         try:
@@ -32,13 +34,14 @@ def search(timer: Timer, buffers: Buffers, folder: str, trials: int) -> float:
     @derived_object
     class Builder(ms.builder.PyBuilder):
         def build(self, inputs: list[Any]) -> list[Any]:
-            modules[:] = [each.mod for each in inputs]
-            return [ms.builder.BuilderResult(str(n), None) for n in range(len(inputs))]
+            # The runner builds them. TVM deletes the folder of each path.
+            modules.update({f"{tempfile.mkdtemp()}/none": each.mod for each in inputs})
+            return [ms.builder.BuilderResult(path, None) for path in modules]
 
     @derived_object
     class Runner(ms.runner.PyRunner):
         def run(self, inputs: list[Any]) -> list[Any]:
-            return [timed(modules[int(each.artifact_path)]) for each in inputs]
+            return [timed(modules.pop(str(each.artifact_path))) for each in inputs]
 
     x = tvm.te.placeholder(buffers.case.shape, buffers.case.dtype, "x")
     function = tvm.te.create_prim_func([x, tvm.topi.nn.softmax(x, *buffers.case.axis)])

@@ -44,9 +44,10 @@ class Task(Protocol):
     default: Any
     earlier: list[Trial]
     at_once: int
-    # Teaches the search a trial, new or earlier; and appends a new one to the logs.
+    # Teaches the search a trial, new or earlier.
     observe: Any
-    record: Any
+
+    def record(self, trial: Trial, /) -> None: ...
 
     def __iter__(self) -> Iterator[Any]:
         """The candidates not yet observed, the most promising first."""

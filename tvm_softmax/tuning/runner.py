@@ -34,8 +34,8 @@ def request(workload: Workload, candidates: list[Json], rounds: int = 0) -> Json
 def _workload_from(stored: Json) -> Workload:
     operands = *stored["inputs"], stored["output"]
     *inputs, output = (Operand(**each | {"strides": tuple(each["strides"])}) for each in operands)
-    tuples = {name: tuple(stored[name]) for name in ("extents", "reduced")}
-    return Workload(**stored | tuples | {"inputs": tuple(inputs), "output": output})
+    dims = tuple(stored["extents"]), tuple(stored["reduced"])
+    return Workload(stored["op"], *dims, tuple(inputs), output, stored["compute_dtype"])
 
 
 @dataclass(frozen=True)
