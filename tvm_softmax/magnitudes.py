@@ -144,7 +144,7 @@ def _unknown(*operands: Range) -> Range:
 
 
 # Relax's names and Relay's alike, without "nn." or "image.".
-_RULES: dict[str, Callable[..., Range]] = {
+_RULES: dict[str, Any] = {
     """matmul dense batch_matmul conv1d conv2d conv3d conv1d_transpose conv2d_transpose
     conv3d_transpose""": _product,
     """tuple astype cast copy reshape flatten batch_flatten permute_dims transpose squeeze
@@ -180,7 +180,9 @@ _RULES: dict[str, Callable[..., Range]] = {
     """mean avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
     adaptive_avg_pool3d global_avg_pool2d""": _mean,
 }
-_RULE_OF = {op: rule for ops, rule in _RULES.items() for op in ops.split()}
+_RULE_OF: dict[str, Callable[..., Range]] = {
+    op: rule for ops, rule in _RULES.items() for op in ops.split()
+}
 
 
 def of_result(op: str, operands: list[Range]) -> Range:

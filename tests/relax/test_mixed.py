@@ -1,5 +1,6 @@
 """Precision lists: the file, and what they do to a Relax model."""
 
+import inspect
 import json
 import math
 
@@ -201,6 +202,13 @@ def test_a_small_product_gets_more_blocks_than_in_float32_and_no_tensor_cores():
     np.testing.assert_allclose(result, x @ w, 0, 1e-3)
     assert [math.prod(each.grid) for name, each in model.launches if "matmul" in name] == [96]
     assert "wmma::" not in model.source
+
+
+def test_a_large_product_keeps_tensor_cores():
+    module = module_of(op.matmul, ((1024, 128), "float32"), ((128, 1024), "float32"))
+    lowered = ts.relax.pipeline(target())(ts.relax.mixed_precision()(module))
+    assert "wmma" in lowered.script()
+    assert inspect.getmodule.__module__ == "inspect"
 
 
 def test_attention_keeps_its_softmax_in_our_kernel():
