@@ -5,7 +5,8 @@ from onnx import TensorProto, helper, save
 
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.cli import main
-from tvm_softmax.tuning.sources import read_model, read_table, workload_from
+from tvm_softmax.tuning import metaschedule
+from tvm_softmax.tuning.sources import read_table, workload_from
 
 TABLE = """name,op,shape,axis,dtype
 ségmentation,softmax,1x15x336x448,1,float32
@@ -91,14 +92,17 @@ def test_a_bad_table_is_refused_by_name(tmp_path, content, message):
         read_table(tmp_path / "t.csv")
 
 
-def test_a_model_gives_the_workloads_that_its_calls_would(tmp_path):
+def test_a_model_gives_the_workloads_that_its_calls_would(tmp_path, monkeypatch, capsys):
     x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, ["n", 15, 8, 32]) for n in "xy")
     graph = helper.make_graph([helper.make_node("Softmax", ["x"], ["y"], axis=1)], "g", [x], [y])
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)]), tmp_path / "m.onnx")
-    found = read_model(tmp_path / "m.onnx", {"x": (2, 15, 8, 32)}, None)
-    assert list(found.values()) == [workload_from({"shape": "2x15x8x32", "axis": "1"})]
-    with pytest.raises(ValueError, match="see --input-shape"):
-        read_model(tmp_path / "m.onnx", {}, None)
+    tuned = []
+    monkeypatch.setattr(metaschedule, "run", lambda job: tuned.extend(job.workloads.values()) or [])
+    command = ["tune", str(tmp_path / "m.onnx"), "--logs", str(tmp_path)]
+    assert main([*command, "--input-shape", "x=2x15x8x32"]) == 0
+    assert tuned == [workload_from({"shape": "2x15x8x32", "axis": "1"})]
+    assert main(command) == 1
+    assert "see --input-shape" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

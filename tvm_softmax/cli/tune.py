@@ -15,6 +15,7 @@ from pathlib import Path
 from ..errors import DeviceError
 from ..tuning import records, sources
 from ..tuning.job import TUNERS, Job, Tracker, table
+from ..tuning.worker import without_torch
 from ..workload import Workload
 from .model_options import add_input_shape_option, parse_input_shapes
 from .options import add_op_options
@@ -95,7 +96,10 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     if not is_model:
         return sources.read_table(path)
     shapes = parse_input_shapes(arguments.input_shape)
-    return sources.read_model(path, shapes, arguments.softmax_axis)
+    with without_torch():
+        from ..relax.workloads import workloads_of_onnx
+
+    return sources.of_model(path, workloads_of_onnx(path, shapes, arguments.softmax_axis))
 
 
 def _default_tuner() -> str:

@@ -11,7 +11,6 @@ from pathlib import Path
 from ..dtypes import parse_dtype
 from ..parsing import parse_axis, parse_op, parse_shape
 from ..workload import NUMBER, OPS, Workload, dense, describe
-from .worker import without_torch
 
 FIELDS = ("shape", "op", "axis", "opset", "dtype", "out_dtype", "scale", "bias", "mask")
 MOST_WORKLOADS = 1000
@@ -81,14 +80,8 @@ def named(workloads: Iterable[tuple[str, Workload]]) -> dict[str, Workload]:
     return {name: workload for workload, name in names.items()}
 
 
-def read_model(
-    path: Path, input_shapes: Mapping[str, tuple[int, ...]], softmax_axis: str | None
-) -> dict[str, Workload]:
-    """The workloads of an ONNX model that can be tuned."""
-    with without_torch():
-        from ..relax.workloads import workloads_of_onnx
-
-    found = workloads_of_onnx(path, input_shapes, softmax_axis)
+def of_model(path: Path, found: list[Workload]) -> dict[str, Workload]:
+    """Those of a model's workloads that can be tuned."""
     if fused := [str(each) for each in found if not is_tunable(each)]:
         _log.warning("left to the planner, as they fuse other operators: %s", "; ".join(fused))
     if len(fused) == len(found):
