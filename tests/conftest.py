@@ -7,7 +7,7 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tvm_softmax import emulator
+from tvm_softmax.cuda import emulator
 
 settings.register_profile(
     "seeded",
@@ -30,7 +30,7 @@ def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return
-    from tvm_softmax.runtime import gpu
+    from tvm_softmax.cuda import gpu
 
     if not gpu.count():
         raise pytest.UsageError("--gpu was given, but there is no GPU")

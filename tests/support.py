@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 import tvm_softmax as ts
-from tvm_softmax import reference
-from tvm_softmax.dtypes import numpy_dtype
+from tvm_softmax.measure import reference
 from tvm_softmax.planner import choose
-from tvm_softmax.runtime.call import call
-from tvm_softmax.runtime.program import bind
-from tvm_softmax.space import objection
-from tvm_softmax.workload import OPS
+from tvm_softmax.planner.space import verify
+from tvm_softmax.runtime.calls import call
+from tvm_softmax.runtime.programs import bind
+from tvm_softmax.support.dtypes import numpy_dtype
+from tvm_softmax.workload.workload import OPS
 
 # One shape for each way that a row can be reduced: (family, shape, axis).
 WAYS = {
@@ -67,7 +67,7 @@ def run_checked(op, inputs, axis=-1, plan=None, device=None, **options):
 
     def binder(workload, actual):
         chosen = plan or choose(workload, device or actual)
-        assert objection(workload, actual, chosen) is None
+        assert verify(workload, actual, chosen) is None
         ran.append((chosen, bind(workload, chosen, actual.arch)))
         return ran[0][1]
 

@@ -46,7 +46,7 @@ def sources_of(checkout, quick):
 
 
 def cost(source):
-    from tvm_softmax import toolkit
+    from tvm_softmax.cuda import toolkit
 
     kernels = toolkit.resources(source, ARCH).values()
     return f"{len(toolkit.cubin(source, ARCH)):>7,} bytes, {' '.join(map(str, kernels))}"

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from tvm_softmax.bench.cases import REFERENCE
-from tvm_softmax.compat import tvm
-from tvm_softmax.relax import onnx_import
+from tvm_softmax.ops.compat import tvm
+from tvm_softmax.relax.onnx import importing as onnx_import
 
 # Each head, its input's sizes, and the names that its symbolic build has for some of them.
 HEADS: dict[str, Any] = {

@@ -4,10 +4,10 @@ import textwrap
 from pathlib import Path
 
 from tvm_softmax.bench.cases import REFERENCE
-from tvm_softmax.devices import parse_device
-from tvm_softmax.files import write_text
-from tvm_softmax.runtime.call import planned
-from tvm_softmax.runtime.lowering import flat_function
+from tvm_softmax.codegen.lowering import flat_function
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.runtime.calls import planned
+from tvm_softmax.support.files import write_text
 
 FOLDER = Path(__file__).parents[1] / "schedules"
 DEVICE = parse_device("sm_90")

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from tvm_softmax.files import write_text
+from tvm_softmax.support.files import write_text
 
 
 def execute(path):

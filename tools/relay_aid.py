@@ -19,11 +19,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvm_softmax import cache as disk
-from tvm_softmax import emulator
-from tvm_softmax.emulator.compiler import compiler
-from tvm_softmax.plan import Launch
-from tvm_softmax.runtime import gpu
+from tvm_softmax.cuda import emulator, gpu
+from tvm_softmax.cuda.emulator.compiler import compiler
+from tvm_softmax.planner.plan import Launch
+from tvm_softmax.support import cache as disk
 
 # CUDA 12.8 and later define this function themselves.
 _SECOND_HTANH = "CUDA_UNSUPPORTED_HALF_MATH_UNARY(htanh, tanhf)\n"

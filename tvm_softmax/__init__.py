@@ -28,7 +28,7 @@ _SUBPACKAGES = ("ops", "relax", "relay", "torch")
 _MODULE_OF = {"Kernel": "kernel", "build": "kernel", "elementwise": "user_function"}
 
 if TYPE_CHECKING:
-    from .functions import (
+    from .api.functions import (
         log_softmax,
         log_softmax_backward,
         logsumexp,
@@ -39,8 +39,8 @@ if TYPE_CHECKING:
         softmax,
         softmax_backward,
     )
-    from .kernel import Kernel, build
-    from .user_function import elementwise
+    from .api.kernel import Kernel, build
+    from .api.user_function import elementwise
 
 
 def __getattr__(name: str) -> Any:
@@ -49,7 +49,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f".{_MODULE_OF.get(name, 'functions')}", __name__)
+    module = importlib.import_module(f".api.{_MODULE_OF.get(name, 'functions')}", __name__)
     globals()[name] = getattr(module, name)
     return globals()[name]
 

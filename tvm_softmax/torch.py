@@ -3,14 +3,14 @@
 That covers both modes of autograd, `torch.func`, `torch.compile`, autocast and CUDA graphs.
 """
 
-from .errors import import_optional
+from .support.errors import import_optional
 
 import_optional("torch", "torch", "tvm_softmax.torch")
 import torch  # noqa: E402
 from torch import Tensor  # noqa: E402
 from torch.overrides import handle_torch_function, has_torch_function_unary  # noqa: E402
 
-from .torch_ops import LOG_SOFTMAX, SIGMOID, SOFTMAX, Operator  # noqa: E402
+from .api.torch_ops import LOG_SOFTMAX, SIGMOID, SOFTMAX, Operator  # noqa: E402
 
 __all__ = ["log_softmax", "sigmoid", "softmax"]
 

@@ -7,13 +7,13 @@ from tvm import relax, tirx
 
 import tvm_softmax as ts
 from tvm_softmax import cli
-from tvm_softmax.relax import onnx_import
+from tvm_softmax.codegen.lowering import compiling_with, cuda_target
+from tvm_softmax.cuda import gpu
+from tvm_softmax.cuda.toolkit import cubin
 from tvm_softmax.relax.emulation import EmulatedModel
 from tvm_softmax.relax.export import export
+from tvm_softmax.relax.onnx import importing as onnx_import
 from tvm_softmax.relax.rule import SCHEDULE
-from tvm_softmax.runtime import gpu
-from tvm_softmax.runtime.lowering import compiling_with, cuda_target
-from tvm_softmax.toolkit import cubin
 
 
 def target():

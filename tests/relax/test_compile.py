@@ -11,14 +11,14 @@ import onnx
 import pytest
 from relax_support import Built, imported, through_compile
 
-from tvm_softmax import cache, cli
+from tvm_softmax import cli
 from tvm_softmax.cli.model_options import parse_input_shapes
-from tvm_softmax.planner import choose
+from tvm_softmax.cuda import gpu
+from tvm_softmax.planner import choose, logs
+from tvm_softmax.planner.space import candidates
 from tvm_softmax.relax import from_onnx
 from tvm_softmax.relax.workloads import workloads_of_onnx
-from tvm_softmax.runtime import gpu
-from tvm_softmax.space import candidates
-from tvm_softmax.tuning import logs
+from tvm_softmax.support import cache
 
 ONNX_OPS = ("Softmax", "LogSoftmax", "ReduceSum", "Sigmoid")
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from relax_support import Built, imported, normal, on_cpu, through_compile
 
+from tvm_softmax.cuda import gpu
 from tvm_softmax.relax.resizing import COORDINATES, CROP
-from tvm_softmax.runtime import gpu
 
 NOTHING = np.zeros(0, "float32")
 

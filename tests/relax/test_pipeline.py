@@ -15,13 +15,13 @@ from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
 
 import tvm_softmax as ts
-from tvm_softmax import reference
+from tvm_softmax.cuda import gpu
+from tvm_softmax.measure import reference
 from tvm_softmax.planner import choose
 from tvm_softmax.relax.export import cuda_source, export
 from tvm_softmax.relax.rule import SCHEDULE
 from tvm_softmax.relax.workloads import workloads_of
-from tvm_softmax.runtime import gpu
-from tvm_softmax.workload import dense, describe
+from tvm_softmax.workload.workload import dense, describe
 
 F32 = "float32"
 OPS = {

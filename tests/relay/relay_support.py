@@ -10,11 +10,11 @@ import tvm
 from tvm import relay, te
 from tvm.contrib.graph_executor import GraphModule
 
-from tvm_softmax import reference
-from tvm_softmax.dtypes import numpy_dtype
+from tvm_softmax.measure import reference
 from tvm_softmax.relay.ansor import relay_module
-from tvm_softmax.relay.graph import Problem, read
+from tvm_softmax.relay.graph import DenseCall, read
 from tvm_softmax.relay.schedules import log, with_plan
+from tvm_softmax.support.dtypes import numpy_dtype
 
 TARGET = "cuda -arch=sm_90"
 
@@ -102,7 +102,7 @@ def assert_right(op, x, result, axes):
 
 def check_op(op, x, axes, **options):
     """Runs a Relay model of one operator, and compares it with float64."""
-    ran = run_model(relay_module(Problem(op, x.shape, axes, x.dtype.name)), {"x": x}, **options)
+    ran = run_model(relay_module(DenseCall(op, x.shape, axes, x.dtype.name)), {"x": x}, **options)
     assert_right(op, x, ran.output, axes)
     return ran
 

@@ -4,7 +4,7 @@ import numpy as np
 import precision_cases
 import pytest
 
-from tvm_softmax.compat import tvm
+from tvm_softmax.ops.compat import tvm
 
 relay = pytest.importorskip("tvm.relay")
 

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tvm_softmax.errors import install_hint
+from tvm_softmax.support.errors import install_hint
 
 
 def test_doctor_says_that_this_build_has_no_cuda():

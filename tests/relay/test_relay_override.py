@@ -12,15 +12,15 @@ from relay_support import TARGET, assert_right, check_op, logged, random, run_mo
 from tvm import relay
 
 import tvm_softmax as ts
-from tvm_softmax import toolkit
 from tvm_softmax.bench.cases import REFERENCE
+from tvm_softmax.cuda import toolkit
 from tvm_softmax.relay.ansor import relay_module
-from tvm_softmax.relay.graph import Problem
+from tvm_softmax.relay.graph import DenseCall
 
 
 def launches_of(name):
     case = REFERENCE[name]
-    model = relay_module(Problem(case.op, case.shape, case.axis, case.dtype))
+    model = relay_module(DenseCall(case.op, case.shape, case.axis, case.dtype))
     return run_model(model, {}, execute=False).calls
 
 

@@ -8,10 +8,10 @@ from relay_support import TARGET, assert_right, check_plan, random, run_schedule
 from tvm import te, topi
 
 import tvm_softmax as ts
-from tvm_softmax import reference
-from tvm_softmax.plan import Plan
+from tvm_softmax.measure import reference
+from tvm_softmax.planner.plan import Plan
 from tvm_softmax.relay import plans
-from tvm_softmax.relay.graph import Problem
+from tvm_softmax.relay.graph import DenseCall
 
 DEVICE = plans.device_of(TARGET)
 ROWS, SPATIAL = ((3, 5, 264), (2,)), ((2, 70, 3, 12), (1,))
@@ -27,7 +27,7 @@ PLANS = {
     "long rows": (*ROWS, Plan("long-rows", 32, 2, 2, 32, streamed=True), 1),
     "split rows": (*ROWS, Plan("split", 32, 1, 2, 32, parts=4, streamed=True), 4),
     "short rows": ((3, 70, 21), (2,), Plan("short-rows", 64, 1, 21), 1),
-    "short slabs": ((70, 21, 3), (1,), Plan("short-rows", 64, 1, 21), 1),
+    "short slices": ((70, 21, 3), (1,), Plan("short-rows", 64, 1, 21), 1),
 }
 
 
@@ -43,7 +43,7 @@ def test_softmax_of_every_kind_of_row(name):
     rows[special[3]][-1] = np.nan
     rows[special[4]] = np.finfo("float32").min
     rows[special[5]] += 1e30
-    ran = check_plan(Problem("softmax", shape, (axis,), "float32"), plan, x)
+    ran = check_plan(DenseCall("softmax", shape, (axis,), "float32"), plan, x)
     assert ran.plans == [plan]
     assert len(ran.calls) == kernels
 
@@ -52,7 +52,7 @@ def test_softmax_of_every_kind_of_row(name):
 def test_sums_of_small_integers_are_exact(name):
     shape, axes, plan, kernels = PLANS[name]
     x = np.random.default_rng(0).integers(-4, 5, shape).astype("float16")
-    ran = check_plan(Problem("reduce_sum", shape, axes, "float16"), plan, x)
+    ran = check_plan(DenseCall("reduce_sum", shape, axes, "float16"), plan, x)
     assert ran.families == [plan.family.replace("long-", "")]
     assert len(ran.calls) == min(kernels, 2)
     np.testing.assert_array_equal(ran.output, x.astype("float64").sum(axes))
@@ -66,7 +66,7 @@ def problems(draw):
     most = {"sigmoid": 0, "softmax": 1, "log_softmax": 1}.get(op, 3)
     axes = draw(st.sets(st.integers(0, len(shape) - 1), min_size=min(most, 1), max_size=most))
     dtype = draw(st.sampled_from(["float32", "float16", "bfloat16", "float64"]))
-    problem = Problem(op, shape, tuple(sorted(axes)), dtype)
+    problem = DenseCall(op, shape, tuple(sorted(axes)), dtype)
     assume(1 < np.prod(shape) < 70_000 and (not axes or problem.workload.length > 1))
     return problem
 
@@ -89,13 +89,13 @@ def test_candidates_need_no_more_fitting(problem):
 
 @pytest.mark.parametrize(("length", "family"), [(256, "short-rows"), (257, "long-rows")])
 def test_staged_rows_must_fit_in_shared_memory(length, family):
-    problem = Problem("softmax", (40, length), (1,), "float32")
+    problem = DenseCall("softmax", (40, length), (1,), "float32")
     assert check_plan(problem, Plan("short-rows", 128, 4, 9, 32)).families == [family]
 
 
 @pytest.mark.parametrize(("length", "streamed"), [(1023, False), (1025, True)])
 def test_a_row_of_too_many_single_loads_is_streamed(length, streamed):
-    problem = Problem("softmax", (5, length), (1,), "float32")
+    problem = DenseCall("softmax", (5, length), (1,), "float32")
     (plan,) = check_plan(problem, Plan("rows", 128, 4, 9, 32)).plans
     assert (plan.vector, plan.streamed) == (1, streamed)
 
@@ -105,7 +105,7 @@ def test_a_row_of_too_many_single_loads_is_streamed(length, streamed):
     [((160, 1 << 18), True), ((161, 1 << 18), False), ((32, 64), True), ((81, 64), False)],
 )
 def test_one_thread_takes_an_axis_that_fits_it_if_the_gpu_stays_busy(shape, alone):
-    plan = plans.choose(Problem("softmax", shape, (0,), "float32"), DEVICE)
+    plan = plans.choose(DenseCall("softmax", shape, (0,), "float32"), DEVICE)
     assert (plan.axis_threads == 1) == alone
 
 

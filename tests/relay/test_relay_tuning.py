@@ -23,18 +23,18 @@ from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.bench.relay import program_of
 from tvm_softmax.bench.run import time_program
 from tvm_softmax.cli import main
-from tvm_softmax.devices import parse_device
+from tvm_softmax.cuda import gpu
 from tvm_softmax.measure.machines import process_machine
+from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.relay import plans, templates, tune
 from tvm_softmax.relay.ansor import relay_module
-from tvm_softmax.relay.graph import Problem
-from tvm_softmax.runtime import gpu
+from tvm_softmax.relay.graph import DenseCall
 from tvm_softmax.tuning import pool
 from tvm_softmax.tuning.job import Job, Tracker
-from tvm_softmax.workload import dense, describe
+from tvm_softmax.workload.workload import dense, describe
 
 LOGS = Path(__file__).parents[2] / "tuning_logs"
-SMALL = Problem("softmax", (2, 5, 6, 16), (1,), "float32")
+SMALL = DenseCall("softmax", (2, 5, 6, 16), (1,), "float32")
 TUNED = {
     "autotvm": ("segmentation", "cityscapes", "ade20k", "attention-512"),
     "ansor": ("segmentation", "segmentation-batch", "cityscapes", "ssd-channels-first"),
@@ -46,7 +46,7 @@ pytestmark = pytest.mark.usefixtures("overridden")
 
 def problem_of(name):
     case = REFERENCE[name]
-    return Problem(case.op, case.shape, case.axis, case.dtype)
+    return DenseCall(case.op, case.shape, case.axis, case.dtype)
 
 
 def launches(schedule, tensors):
@@ -142,9 +142,9 @@ def test_ansor_extracts_the_same_task_and_falls_back_on_the_planner():
     "problem",
     [
         SMALL._replace(dtype="float16"),
-        Problem("log_softmax", (200, 8), (0,), "float32"),
-        Problem("reduce_mean", (3, 4, 5, 8), (0, 2), "float32"),
-        Problem("sigmoid", (3, 100), (), "float32"),
+        DenseCall("log_softmax", (200, 8), (0,), "float32"),
+        DenseCall("reduce_mean", (3, 4, 5, 8), (0, 2), "float32"),
+        DenseCall("sigmoid", (3, 100), (), "float32"),
     ],
 )
 def test_the_sketch_rule_binds_the_positions_in_one_kernel(problem, tmp_path):

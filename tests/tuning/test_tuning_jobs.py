@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from tvm_softmax.cli import main
-from tvm_softmax.devices import parse_device
-from tvm_softmax.planner import choose
-from tvm_softmax.tuning import logs, metaschedule, records
+from tvm_softmax.planner import choose, logs, records
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.tuning import metaschedule
 from tvm_softmax.tuning.job import Job
 from tvm_softmax.tuning.sources import workload_from
 from tvm_softmax.tuning.task import ms

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import tvm_softmax as ts
-from tvm_softmax import reference
 from tvm_softmax.cli import main
-from tvm_softmax.planner import choose
-from tvm_softmax.runtime import gpu, program
-from tvm_softmax.space import candidates
-from tvm_softmax.tuning import logs, records
+from tvm_softmax.cuda import gpu
+from tvm_softmax.measure import reference
+from tvm_softmax.planner import choose, logs, records
+from tvm_softmax.planner.space import candidates
+from tvm_softmax.runtime import programs as program
 from tvm_softmax.tuning.sources import workload_from
 from tvm_softmax.tuning.task import Log, ms
 
@@ -206,7 +206,7 @@ def test_looking_up_imports_neither_tvm_nor_numpy(tmp_path):
     write(tmp_path, trial(FAST, 1e-6))
     script = f"""
 import sys
-from tvm_softmax.devices import Device
+from tvm_softmax.planner.devices import Device
 from tvm_softmax.tuning import records, sources
 print(records.select(sources.workload_from({WORDS}), {DEVICE!r}, sys.argv[1])[0])
 print(sorted({{"tvm", "numpy"}} & set(sys.modules)))

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from tvm_softmax.devices import parse_device
+from tvm_softmax.cuda import gpu
 from tvm_softmax.measure.arrays import Arrays
 from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.planner import choose
-from tvm_softmax.runtime import gpu
-from tvm_softmax.runtime.program import bind
-from tvm_softmax.space import candidates
-from tvm_softmax.tuning.logs import Trial
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.planner.logs import Trial
+from tvm_softmax.planner.space import candidates
+from tvm_softmax.runtime.programs import bind
 from tvm_softmax.tuning.search import Search
 from tvm_softmax.tuning.sources import workload_from
 

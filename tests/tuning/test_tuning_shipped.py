@@ -4,8 +4,9 @@ import pytest
 from support import inputs_for, run_checked
 
 from tvm_softmax.bench.cases import REFERENCE
-from tvm_softmax.devices import parse_device
-from tvm_softmax.tuning import logs, records, sources
+from tvm_softmax.planner import logs, records
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.tuning import sources
 from tvm_softmax.tuning.task import ms, plan_of, s_tir
 
 FOLDER = records.SHIPPED / "metaschedule-sm_90"
@@ -17,7 +18,7 @@ def test_tvm_opens_them_and_sees_what_our_reader_does():
     for record in database.get_all_tuning_records():
         schedule = s_tir.Schedule(record.workload.mod)
         record.trace.apply_to_schedule(schedule, remove_postproc=False)
-        key = str(record.workload.mod["main"].attrs["tvm_softmax.workload"])
+        key = str(record.workload.mod["main"].attrs["tvm_softmax.workload.workload"])
         seen.append((key, plan_of(schedule), record.target.kind.name))
     keys = [logs.key_of(case.workload) for case in REFERENCE.values()]
     ours = [(key, each.content.plan, "cuda") for key in keys for each in logs.read(FOLDER, key)]

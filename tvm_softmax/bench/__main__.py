@@ -4,8 +4,8 @@ import argparse
 import importlib
 from pathlib import Path
 
+from ..cuda import gpu
 from ..measure.timing import Timer
-from ..runtime import gpu
 
 parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
 parser.add_argument("part", choices=("models", "stock_search", "relay"))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from ..cuda.gpu import checked, driver
 from ..measure.timing import Timer, Work
-from ..plan import Launch
-from ..runtime.gpu import checked, driver
-from ..sizes import ceil_div
+from ..planner.plan import Launch
+from ..workload.sizes import ceil_div
 from .buffers import Buffers, byte_size
 
 _THREADS = 256

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..dtypes import ITEMSIZE
-from ..errors import DeviceError
 from ..measure.arrays import Arrays
 from ..measure.machines import GpuMachine, Machine
 from ..measure.timing import Timer
+from ..support.dtypes import ITEMSIZE
+from ..support.errors import DeviceError
 from .cases import BenchCase
 
 

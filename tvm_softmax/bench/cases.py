@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..workload import NUMBER, OPS, Layout, Workload, dense, describe
+from ..workload.workload import NUMBER, OPS, Layout, Workload, dense, describe
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..codegen.lowering import cuda_target, tvm, tvm_ffi
 from ..measure.timing import Timer
 from ..relax import pipeline
 from ..relax.export import export
-from ..runtime.call import planned
-from ..runtime.lowering import cuda_target, tvm, tvm_ffi
+from ..runtime.calls import planned
 from ..tuning.job import markdown_table
 from . import peers
 from .buffers import gpu_buffers

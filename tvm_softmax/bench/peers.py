@@ -22,7 +22,7 @@ def installed(peer: str) -> bool:
     if peer == "cudnn":
         return _cudnn() is not None
     if peer == "tvm":
-        from ..compat import HAS_S_TIR, tvm
+        from ..ops.compat import HAS_S_TIR, tvm
 
         return HAS_S_TIR and bool(tvm.cuda().exist)
     return bool(importlib.util.find_spec("torch") and __import__("torch").cuda.is_available())

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import ITEMSIZE
-from ..errors import import_optional
-from ..files import PathLike, atomic_path, check_output
+from ..support.dtypes import ITEMSIZE
+from ..support.errors import import_optional
+from ..support.files import PathLike, atomic_path, check_output
 from .results import OURS, PEERS, TUNED, Results
 
 _LABELS = {

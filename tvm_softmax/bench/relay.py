@@ -18,7 +18,7 @@ from .run import measure_case, versions
 
 
 def program_of(case: BenchCase, arch: str, overridden: bool) -> Any:
-    problem = graph.Problem(case.op, case.shape, case.axis, case.dtype)
+    problem = graph.DenseCall(case.op, case.shape, case.axis, case.dtype)
     model, target = ansor.relay_module(problem), f"cuda -arch={arch}"
     with override() if overridden else nullcontext():
         built = launches.launches_of(lambda: relay.build(model, target).get_lib())

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ..files import PathLike, write_text
+from ..support.files import PathLike, write_text
 from ..tuning.job import markdown_table
 
 FORMAT, VERSION = "tvm-softmax-bench", 1

@@ -13,14 +13,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .. import toolkit
-from ..devices import Device
-from ..errors import DeviceError
+from ..cuda import gpu, toolkit
 from ..measure.timing import REPLAYS, Timer
-from ..runtime import gpu
-from ..runtime.call import planned
-from ..runtime.program import BoundProgram, bind
-from ..tuning.records import PLANNER, Records, folders, select
+from ..planner.devices import Device
+from ..planner.records import PLANNER, Records, folders, select
+from ..runtime.calls import planned
+from ..runtime.programs import BoundProgram, bind
+from ..support.errors import DeviceError
 from . import peers as peer_timers
 from . import stock
 from .baselines import time_baselines

@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .. import cache as disk
-from .. import toolkit
-from ..plan import Launch
-from ..runtime.program import generator_version
+from ..cuda import toolkit
+from ..planner.plan import Launch
+from ..runtime.programs import generator_version
+from ..support import cache as disk
 from .cases import BenchCase
 
 
@@ -19,7 +19,7 @@ def supports(case: BenchCase) -> bool:
 
 
 def _scheduled(case: BenchCase, arch: str) -> Any:
-    from ..runtime.lowering import cuda_target
+    from ..codegen.lowering import cuda_target
 
     # isort: split
     import tvm
@@ -46,7 +46,7 @@ def _scheduled(case: BenchCase, arch: str) -> Any:
 
 def launches(case: BenchCase, arch: str) -> list[Launch]:
     def find() -> bytes:
-        from ..runtime.lowering import static_launches
+        from ..codegen.lowering import static_launches
 
         return json.dumps(static_launches(_scheduled(case, arch), arch)).encode()
 
@@ -56,7 +56,7 @@ def launches(case: BenchCase, arch: str) -> list[Launch]:
 
 def compiled(function: Any, arch: str) -> bytes:
     """A shared library whose `main` takes the input and the output."""
-    from ..runtime.lowering import compiling_with, cuda_target, tvm
+    from ..codegen.lowering import compiling_with, cuda_target, tvm
 
     with compiling_with(lambda source: toolkit.cubin(source, arch, toolkit.TVM_OPTIONS)):
         module = tvm.tirx.build(function, cuda_target(arch))

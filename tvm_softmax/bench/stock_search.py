@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..compat import tvm
 from ..measure.timing import Timer
+from ..ops.compat import tvm
 from ..tuning.task import derived_object, ms
 from . import peers, stock
 from .buffers import Buffers, gpu_buffers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 
-from ..dtypes import ITEMSIZE
+from ..support.dtypes import ITEMSIZE
 from .cases import BenchCase
 
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -14,9 +14,9 @@ _RANDOM_SHAPES = 100
 
 def _case(rng: random.Random, length: int, inner: int) -> BenchCase:
     dtype = rng.choice(_DTYPES)
-    slab = length * inner * ITEMSIZE[dtype]
+    slice = length * inner * ITEMSIZE[dtype]
     wanted = 2 ** rng.uniform(_SMALLEST, _LARGEST)
-    outer = max(int(wanted // slab), -(-(2**_SMALLEST) // slab))
+    outer = max(int(wanted // slice), -(-(2**_SMALLEST) // slice))
     return BenchCase(
         f"{outer}x{length}x{inner}-{dtype}", "softmax", (outer, length, inner), (1,), dtype
     )

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..errors import DeviceError, MissingPartError
+from ..support.errors import DeviceError, MissingPartError
 
 COMMANDS = (
     "demo",

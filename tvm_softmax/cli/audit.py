@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..codegen.lowering import cuda_target
     from ..relax import audit
     from ..relax.export import failing_in_one_line
-    from ..runtime.lowering import cuda_target
 
     target = cuda_target(device_from(arguments).arch)
     module, _ = module_from(arguments, static=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..files import check_output
+from ..support.files import check_output
 from .options import add_records_option
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from .. import toolkit
-from ..files import check_output
+from ..cuda import toolkit
+from ..support.files import check_output
 from .model_options import add_model_options, module_from
 from .options import add_arch_option, add_records_option, device_from
 
@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"the output must end in .so or .tar for TVM to load it: {path.name}")
     toolkit.require(arch)
 
+    from ..codegen.lowering import cuda_target
     from ..relax import pipeline
     from ..relax.export import export
-    from ..runtime.lowering import cuda_target
 
     target = cuda_target(arch)
     passes = pipeline(target, records=arguments.records)

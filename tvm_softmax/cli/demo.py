@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..errors import DeviceError
+from ..support.errors import DeviceError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,12 +14,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from .. import reference
+    from ..api.functions import softmax
     from ..bench import stock
     from ..bench.cases import WORKLOADS
-    from ..functions import softmax
-    from ..runtime import gpu
-    from ..runtime.call import planned
+    from ..cuda import gpu
+    from ..measure import reference
+    from ..runtime.calls import planned
 
     case, device = WORKLOADS["segmentation"], gpu.default_device()
     print(f"Softmax over axis 1 of a {case.shape_text} {case.dtype} tensor")

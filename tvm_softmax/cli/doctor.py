@@ -6,8 +6,9 @@ import argparse
 import importlib.util
 from collections.abc import Callable
 
-from .. import cache, toolkit
-from ..errors import DeviceError, MissingPartError, install_hint
+from ..cuda import toolkit
+from ..support import cache
+from ..support.errors import DeviceError, MissingPartError, install_hint
 
 _EXTRAS = {
     "onnx": "onnx",
@@ -23,14 +24,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _tvm() -> str:
-    from ..compat import HAS_S_TIR, tvm
+    from ..ops.compat import HAS_S_TIR, tvm
 
     parts = "eager functions, Relax, MetaSchedule" if HAS_S_TIR else "Relay, AutoTVM, Ansor"
     return f"{tvm.__version__}: {parts}"
 
 
 def _tvm_cuda() -> str:
-    from ..compat import HAS_S_TIR, tvm
+    from ..ops.compat import HAS_S_TIR, tvm
 
     if tvm.runtime.enabled("cuda") and not (HAS_S_TIR and toolkit.extra() == "cuda12"):
         return "this TVM has CUDA"
@@ -41,7 +42,7 @@ def _tvm_cuda() -> str:
 
 
 def _launch() -> str:
-    from ..runtime import gpu
+    from ..cuda import gpu
 
     for index in range(gpu.count()):
         gpu.get(index).try_launch()
@@ -49,14 +50,14 @@ def _launch() -> str:
 
 
 def _gpus() -> str:
-    from ..runtime import gpu
+    from ..cuda import gpu
 
     cards = [f"{gpu.get(i).name} ({gpu.get(i).device.arch})" for i in range(gpu.count())]
     return ", ".join(cards) or "none, so host arrays run on the emulator"
 
 
 def _nvrtc() -> str:
-    from ..runtime import gpu
+    from ..cuda import gpu
 
     arch = gpu.default_device().arch
     toolkit.require(arch)
@@ -65,7 +66,7 @@ def _nvrtc() -> str:
 
 
 def _emulator() -> str:
-    from ..emulator.compiler import compiler
+    from ..cuda.emulator.compiler import compiler
 
     return f"compiles with {' '.join(compiler())}"
 
@@ -80,7 +81,7 @@ def _report(name: str, probe: Callable[[], str], absent: str = "MISSING") -> boo
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..runtime import gpu
+    from ..cuda import gpu
 
     probes = {"TVM": _tvm, "GPU": _gpus, "NVRTC": _nvrtc, "emulator": _emulator}
     found = {name: _report(name, probe) for name, probe in probes.items()}
@@ -90,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
         found["launch"] = _report("launch", _launch)
         needed.append("launch")
     if found["TVM"]:
-        from ..compat import HAS_S_TIR
+        from ..ops.compat import HAS_S_TIR
 
         # Eager functions launch their kernels themselves. Relay has only TVM to do it.
         found["TVM CUDA"] = _report("TVM CUDA", _tvm_cuda, "optional" if HAS_S_TIR else "MISSING")

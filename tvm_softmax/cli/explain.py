@@ -6,10 +6,10 @@ import argparse
 import json
 from dataclasses import asdict
 
-from ..dtypes import parse_dtype
-from ..parsing import parse_axis, parse_op, parse_shape
-from ..tuning.records import select
-from ..workload import NUMBER, OPS, dense, describe
+from ..api.parsing import parse_axis, parse_op, parse_shape
+from ..planner.records import select
+from ..support.dtypes import parse_dtype
+from ..workload.workload import NUMBER, OPS, dense, describe
 from .options import add_arch_option, add_op_options, add_records_option, device_from
 
 
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..runtime.program import bind
+    from ..runtime.programs import bind
 
     op, dtype = parse_op(arguments.op), parse_dtype(arguments.dtype)
     shape, device = parse_shape(" ".join(arguments.shape)), device_from(arguments)

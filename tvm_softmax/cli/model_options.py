@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..parsing import parse_shape
+from ..api.parsing import parse_shape
 
 
 def add_input_shape_option(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,8 @@ def module_from(arguments: argparse.Namespace, static: bool = False) -> tuple[An
         raise ValueError("--mixlist needs --precision mixed")
     given = parse_input_shapes(arguments.input_shape)
 
-    from ..relax import mixed_precision, onnx_import
+    from ..relax import mixed_precision
+    from ..relax.onnx import importing as onnx_import
 
     mixed = arguments.precision == "mixed" and mixed_precision(arguments.mixlist)
     model, files = onnx_import.load(arguments.model)

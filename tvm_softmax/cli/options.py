@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from ..devices import Device, parse_device
-from ..tuning.records import VARIABLE, parse_records
+from ..planner.devices import Device, parse_device
+from ..planner.records import VARIABLE, parse_records
 
 
 def add_op_options(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,6 @@ def add_records_option(parser: argparse.ArgumentParser) -> None:
 
 
 def device_from(arguments: argparse.Namespace) -> Device:
-    from ..runtime import gpu
+    from ..cuda import gpu
 
     return parse_device(arguments.arch) if arguments.arch else gpu.default_device()

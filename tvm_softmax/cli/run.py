@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..dtypes import FLOATS, numpy_dtype, parse_dtype
-from ..files import atomic_path, check_output
-from ..parsing import parse_axis, parse_op
-from ..workload import OPS
+from ..api.parsing import parse_axis, parse_op
+from ..support.dtypes import FLOATS, numpy_dtype, parse_dtype
+from ..support.files import atomic_path, check_output
+from ..workload.workload import OPS
 from .options import add_op_options, add_records_option
 
 
@@ -51,7 +51,7 @@ def _read(path: Path, dtype: str | None) -> Any:
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from ..runtime.call import call, planned
+    from ..runtime.calls import call, planned
 
     op, source = parse_op(arguments.op), Path(arguments.input).expanduser()
     if len(OPS[op].inputs) > 1:

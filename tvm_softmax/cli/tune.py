@@ -12,11 +12,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..errors import DeviceError
-from ..tuning import records, sources
+from ..planner import records
+from ..support.errors import DeviceError
+from ..tuning import sources
 from ..tuning.job import TUNERS, Job, Tracker, table
 from ..tuning.worker import without_torch
-from ..workload import Workload
+from ..workload.workload import Workload
 from .model_options import add_input_shape_option, parse_input_shapes
 from .options import add_op_options
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import reference
-from ..dtypes import numpy_dtype
-from ..sizes import ceil_div
-from ..workload import Operand, Workload
+from ..support.dtypes import numpy_dtype
+from ..workload.sizes import ceil_div
+from ..workload.workload import Operand, Workload
+from . import reference
 from .byte_kernels import SOURCE
 from .machines import Machine
 

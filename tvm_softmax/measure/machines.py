@@ -9,12 +9,11 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from .. import emulator
-from ..devices import DEFAULT_ARCH, parse_device
-from ..errors import DeviceError
-from ..plan import Launch
-from ..runtime import gpu
-from ..runtime.program import BoundProgram
+from ..cuda import emulator, gpu
+from ..planner.devices import DEFAULT_ARCH, parse_device
+from ..planner.plan import Launch
+from ..runtime.programs import BoundProgram
+from ..support.errors import DeviceError
 from .timing import Timer
 
 # Gives a program's values, except for the workspace, on one set of buffers.

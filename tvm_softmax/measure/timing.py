@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..runtime.gpu import Gpu, checked
+from ..cuda.gpu import Gpu, checked
 
 # Starts the work on one set of buffers.
 Work = Callable[[int], object]

@@ -3,7 +3,7 @@
 They work on TVM 0.27 and 0.19, and compute 16-bit inputs in float32.
 """
 
-from .. import compat  # noqa: F401  (loads CUDA's runtime ahead of TVM)
+from . import compat  # noqa: F401  (loads CUDA's runtime ahead of TVM)
 from .definitions import (
     elementwise,
     log_softmax,

@@ -8,9 +8,9 @@ from typing import Any
 
 from tvm import te
 
-from ..compat import count, tir
-from ..dtypes import FLOATS, accumulator, parse_dtype, promote
-from ..workload import OPS, check_axes
+from ..support.dtypes import FLOATS, accumulator, parse_dtype, promote
+from ..workload.workload import OPS, check_axes
+from .compat import count, tir
 from .forms import FORMS, Arithmetic, Expr, FormMaker, Reduction, Totals, scalar_function
 
 Tensor = Any

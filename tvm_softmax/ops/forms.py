@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from tvm import te
 
-from ..compat import largest, tir
+from .compat import largest, tir
 
 Expr = Any
 Values = Sequence[Expr]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ..devices import Device
-from ..plan import Case, Plan
-from ..registers import registers_per_element
-from ..sizes import evaluate
-from ..space import widest_vector
-from ..workload import VECTOR_BYTES, Workload
+from ..workload.sizes import evaluate
+from ..workload.workload import VECTOR_BYTES, Workload
 from .axis import rows, short_rows
+from .devices import Device
+from .plan import Case, Plan
 from .positions import spatial
 from .problem import BLOCK, Problem
+from .registers import registers_per_element
+from .space import widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
 _AXIS_LIMITS = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from .. import plan as geometry
-from ..plan import WARP, Plan
-from ..sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from ..space import can_stage, items_for, widest_vector
-from ..workload import VECTOR_BYTES
+from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
+from ..workload.workload import VECTOR_BYTES
+from . import plan as geometry
+from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, SMALL_BLOCK, Problem
 from .sharing import doubled, spread, streamed
+from .space import can_stage, items_for, widest_vector
 
 # Up to these, in elements, shared memory costs less than idle lanes and partial sectors do.
-_LONGEST_SHORT_ROW, _LARGEST_SLAB = 128, 512
+_LONGEST_SHORT_ROW, _LARGEST_SLICE = 128, 512
 _STAGED_REGISTERS = 24
 # By the elements of one load.
 _SHORTEST_DIRECT_16_BIT_AXIS = {1: 10, 2: 4, 4: 2}
@@ -24,7 +24,7 @@ def short_rows(problem: Problem) -> Plan | None:
     length, inner = problem.length, problem.guess(workload.inner)
     vector = widest_vector(workload, through_shared=True)
     if workload.is_spatial:
-        narrow = problem.is_narrow and length * inner <= _LARGEST_SLAB
+        narrow = problem.is_narrow and length * inner <= _LARGEST_SLICE
         odd = geometry.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP and length <= WARP
         if not (narrow or odd) or _is_better_direct(problem, inner):
             return None
@@ -39,7 +39,7 @@ def short_rows(problem: Problem) -> Plan | None:
         items = ceil_div(length, along)
         repeat = floor_power_of_two(elements // items)
         plan = Plan("short-rows", SMALL_BLOCK, vector, items, along, repeat=repeat)
-        return plan if along <= WARP and geometry.slabs_per_block(workload, plan) else None
+        return plan if along <= WARP and geometry.slices_per_block(workload, plan) else None
 
     plan = holding(problem.elements_in(_STAGED_REGISTERS)) or holding(
         problem.elements_in(DATA_REGISTERS // 2)
@@ -50,7 +50,7 @@ def short_rows(problem: Problem) -> Plan | None:
 
 
 def _is_better_direct(problem: Problem, inner: int) -> bool:
-    """Whether a slab would meet bank conflicts, or too many two-byte accesses, in shared memory."""
+    """Whether a slice would meet bank conflicts, or too many two-byte accesses, in shared memory."""
     if problem.itemsize == 2:
         vector = problem.position_vector
         if vector == 1 and inner < 4 and problem.workload.kind == "reduce":

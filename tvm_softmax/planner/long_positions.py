@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .. import plan as geometry
-from .. import slabs
-from ..plan import WARP, Plan
-from ..sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from ..space import MOST_PARTIALS_PER_THREAD, widest_vector
-from ..workload import VECTOR_BYTES
+from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
+from ..workload.workload import VECTOR_BYTES
+from . import plan as geometry
+from . import slices
+from .plan import WARP, Plan
 from .problem import (
     DATA_REGISTERS,
     DRAM_BURST_BYTES,
@@ -21,6 +20,7 @@ from .problem import (
     Problem,
 )
 from .sharing import doubled, spread, streamed
+from .space import MOST_PARTIALS_PER_THREAD, widest_vector
 from .tiles import TILE_BYTES, tile_of
 
 # The longest axis, by the fewest positions. With few, too much of the last tile is padding.
@@ -82,7 +82,7 @@ def shared(problem: Problem) -> Iterator[Plan | None]:
 def streamed_positions(problem: Problem) -> Plan:
     workload = problem.workload
     sums = workload.kind == "reduce"
-    if problem.plain or not (sums or slabs.are_runs(workload)):
+    if problem.plain or not (sums or slices.are_runs(workload)):
         # A tile that also writes needs to be wide; one that only reads does not.
         width = LINE_BYTES if sums else TILE_BYTES[0]
         return streamed(problem, tile_of(problem, widest_vector(workload), width))

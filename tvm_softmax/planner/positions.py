@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .. import plan as geometry
-from ..plan import WARP, Plan
-from ..sizes import ceil_div, ceil_power_of_two
-from ..space import widest_vector
-from ..workload import VECTOR_BYTES
+from ..workload.sizes import ceil_div, ceil_power_of_two
+from ..workload.workload import VECTOR_BYTES
+from . import plan as geometry
 from .long_positions import shared, streamed_positions, wide_pairs
+from .plan import WARP, Plan
 from .problem import (
     DATA_REGISTERS,
     DRAM_BURST_BYTES,
@@ -20,26 +19,27 @@ from .problem import (
     Problem,
 )
 from .sharing import packed_if_crowded, spread
+from .space import widest_vector
 from .tiles import TILE_BYTES, tile_of
 
 _DATA_REGISTERS_OF_A_LONE_THREAD, _DATA_REGISTERS_OF_NARROW_LOADS = 80, 40
-_DATA_REGISTERS_OF_A_NARROW_SLAB = 12
+_DATA_REGISTERS_OF_A_NARROW_SLICE = 12
 
 
 def spatial(problem: Problem) -> Plan:
     """Takes the widest tile of positions whose whole axis a block can hold, or else a cluster."""
-    plan = _narrow_slab(problem) or wide_pairs(problem) or _in_one_block(problem)
+    plan = _narrow_slice(problem) or wide_pairs(problem) or _in_one_block(problem)
     if plan and not problem.unbounded:
         return plan
     tiles = [] if problem.unbounded or problem.workload.kind == "reduce" else shared(problem)
     return next((held for held in tiles if held), None) or streamed_positions(problem)
 
 
-def _narrow_slab(problem: Problem) -> Plan | None:
+def _narrow_slice(problem: Problem) -> Plan | None:
     """Neighbours along the axis are neighbours in memory too, so many lanes should take them."""
     if problem.workload.symbols or not problem.is_narrow:
         return None
-    length, held = problem.length, problem.elements_in(_DATA_REGISTERS_OF_A_NARROW_SLAB)
+    length, held = problem.length, problem.elements_in(_DATA_REGISTERS_OF_A_NARROW_SLICE)
     tile = tile_of(problem, problem.position_vector, LINE_BYTES)
     elements = length * tile.vector
     positions = max(problem.guess(problem.workload.inner), 1)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import plan as geometry
-from ..devices import Device
-from ..plan import Plan
-from ..registers import registers_per_element
-from ..sizes import Size, evaluate, floor_power_of_two
-from ..space import widest_vector
-from ..workload import Workload
+from ..workload.sizes import Size, evaluate, floor_power_of_two
+from ..workload.workload import Workload
+from . import plan as geometry
+from .devices import Device
+from .plan import Plan
+from .registers import registers_per_element
+from .space import widest_vector
 
 # Blocks of this many threads, each with this much data, run three to a multiprocessor: one can load
 # while the others compute and store.

@@ -4,22 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .. import plan as geometry
-from ..plan import Plan
-from ..sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from ..space import (
-    MOST_PARTIALS_PER_THREAD,
-    MOST_STEPS,
-    can_pack,
-    family_of,
-)
-from .problem import (
-    BLOCK,
-    DATA_REGISTERS,
-    PORTABLE_CLUSTER,
-    RESIDENT_BLOCKS,
-    Problem,
-)
+from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
+from . import plan as geometry
+from .plan import Plan
+from .problem import BLOCK, DATA_REGISTERS, PORTABLE_CLUSTER, RESIDENT_BLOCKS, Problem
+from .space import MOST_PARTIALS_PER_THREAD, MOST_STEPS, can_pack, family_of
 
 
 def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None) -> Plan | None:

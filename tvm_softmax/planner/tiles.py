@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import plan as geometry
-from ..plan import WARP, Plan
-from ..sizes import ceil_div, ceil_power_of_two
-from ..workload import VECTOR_BYTES
+from ..workload.sizes import ceil_div, ceil_power_of_two
+from ..workload.workload import VECTOR_BYTES
+from . import plan as geometry
+from .plan import WARP, Plan
 from .problem import BLOCK, SECTOR_BYTES, SMALL_BLOCK, Problem
 
 TILE_BYTES = (512, 256, 128)

@@ -1,13 +1,13 @@
 """Whole models on TVM 0.27: `tvm.compile(mod, target, relax_pipeline=pipeline(target))`."""
 
-from ..compat import require_current
+from ..ops.compat import require_current
 
 require_current("tvm_softmax.relax")
 
-from .auditing import audit  # noqa: E402
+from .auditing.report import audit  # noqa: E402
 from .fusion import Fuse  # noqa: E402
 from .mixed import mixed_precision  # noqa: E402
-from .onnx_import import from_onnx  # noqa: E402
+from .onnx.importing import from_onnx  # noqa: E402
 from .passes import Legalize, pipeline  # noqa: E402
 from .rule import Rule  # noqa: E402
 from .torch_import import from_exported_program  # noqa: E402

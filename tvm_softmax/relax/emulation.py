@@ -13,9 +13,9 @@ from tvm import relax, tirx
 from tvm.relax import vm_build
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
-from .. import emulator
-from ..plan import Launch
-from ..runtime.lowering import compiling_with
+from ..codegen.lowering import compiling_with
+from ..cuda import emulator
+from ..planner.plan import Launch
 from .rule import SCHEDULE
 
 _LAUNCH = "tvm_softmax.emulated_launch"

@@ -9,11 +9,11 @@ from typing import Any
 
 import tvm
 
-from .. import toolkit
-from ..errors import DeviceError, MissingPartError
-from ..files import atomic_path
-from ..runtime.lowering import compiling_with
-from .onnx_import import first_line
+from ..codegen.lowering import compiling_with
+from ..cuda import toolkit
+from ..support.errors import DeviceError, MissingPartError
+from ..support.files import atomic_path
+from .onnx.importing import first_line
 
 
 @contextmanager

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from .. import plan as geometry
-from ..dtypes import accumulator
 from ..ops.forms import FORMS, Arithmetic, Expr, Form, Inputs
-from ..plan import Plan
-from ..sizes import Symbolic, evaluate
-from ..space import widest_vector
-from ..workload import VECTOR_BYTES, Layout, Workload, describe
+from ..planner import plan as geometry
+from ..planner.plan import Plan
+from ..planner.space import widest_vector
+from ..support.dtypes import accumulator
+from ..workload.sizes import Symbolic, evaluate
+from ..workload.workload import VECTOR_BYTES, Layout, Workload, describe
 from . import terms
 from .reading import NotOursError, Reading, read, require
 from .terms import Apply, Axis, Load, Number, Term, Total

@@ -8,8 +8,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from .. import precision
-from ..precision_choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
+from ..precision import lists as precision
+from ..precision.choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
 
 # TVM's importer makes ONNX's Clip of PrimFuncs with these names.
 _BOUNDING_FUNCTIONS = ("maximum", "minimum")

@@ -9,8 +9,8 @@ from tvm import relax, te, topi
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
 
-from ..devices import parse_device
-from ..tuning.records import Records
+from ..planner.devices import parse_device
+from ..planner.records import Records
 from .fusion import Fuse
 from .launch_guards import drop_empty_kernels, skip_empty_launches
 from .rule import Rule

@@ -10,11 +10,11 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..compat import dtype_of
-from ..dtypes import ITEMSIZE
+from ..ops.compat import dtype_of
 from ..ops.forms import Expr
-from ..sizes import Size, Symbolic, evaluate
-from ..workload import dense_strides, symbol
+from ..support.dtypes import ITEMSIZE
+from ..workload.sizes import Size, Symbolic, evaluate
+from ..workload.workload import dense_strides, symbol
 from .terms import Apply, Axis, Load, Number, Term, Total
 
 _BINARY = (

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from .onnx_values import axes_of, numbers, shape_of
+from .onnx.values import axes_of, numbers, shape_of
 
 # Of a tensor, its axes, and whether they are kept.
 Reduction = Callable[[Any, Sequence[int], bool], Any]

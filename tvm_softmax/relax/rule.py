@@ -7,12 +7,12 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.s_tir.dlight import ScheduleRule
 
-from ..compat import dtype_of
-from ..plan import Case
+from ..codegen.function import prim_func
+from ..cuda import gpu
+from ..ops.compat import dtype_of
 from ..planner import choose_cases
-from ..runtime import gpu
-from ..schedules.function import prim_func
-from ..tuning.records import Records, folders, select
+from ..planner.plan import Case
+from ..planner.records import Records, folders, select
 from .matching import Match, match
 
 # The attribute that marks a function as ours. It holds the workload and the plans, in words.

@@ -18,7 +18,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.dlight.gpu import matmul
 
-from ..devices import parse_device
+from ..planner.devices import parse_device
 
 # The results of one block in stock's float32 schedule.
 _STOCK_TILE = 32 * 64

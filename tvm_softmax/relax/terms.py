@@ -14,10 +14,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..compat import dtype_of
+from ..codegen import intrinsics
+from ..ops.compat import dtype_of
 from ..ops.forms import Expr
-from ..schedules import intrinsics
-from ..sizes import Size
+from ..workload.sizes import Size
 
 NARROW = ("float16", "bfloat16")
 

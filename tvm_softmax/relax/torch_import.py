@@ -7,8 +7,8 @@ from typing import Any
 
 import tvm
 
-from ..errors import import_optional
-from .onnx_values import axes_of
+from ..support.errors import import_optional
+from .onnx.values import axes_of
 from .reducing import extreme
 
 

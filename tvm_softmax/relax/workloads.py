@@ -5,12 +5,12 @@ from __future__ import annotations
 import tvm
 from tvm import tirx
 
-from ..devices import DEFAULT_ARCH
-from ..files import PathLike
-from ..runtime.lowering import cuda_target
-from ..workload import Workload
+from ..codegen.lowering import cuda_target
+from ..planner.devices import DEFAULT_ARCH
+from ..support.files import PathLike
+from ..workload.workload import Workload
 from .matching import match
-from .onnx_import import Shapes, from_onnx
+from .onnx.importing import Shapes, from_onnx
 from .passes import fusing_passes
 
 

@@ -10,10 +10,10 @@ import tvm
 from tvm import auto_scheduler, relay
 from tvm.auto_scheduler.loop_state import State
 
-from ..dtypes import ITEMSIZE, parse_dtype
-from ..parsing import parse_op
-from ..workload import VECTOR_BYTES, check_axes
-from .graph import Declined, Graph, Problem, is_total, read, stages
+from ..api.parsing import parse_op
+from ..support.dtypes import ITEMSIZE, parse_dtype
+from ..workload.workload import VECTOR_BYTES, check_axes
+from .graph import Declined, DenseCall, Graph, is_total, read, stages
 from .layout import readers_of
 from .strategy import override
 
@@ -43,17 +43,17 @@ def hardware_params() -> Any:
     )
 
 
-def relay_module(problem: Problem) -> Any:
+def relay_module(problem: DenseCall) -> Any:
     """A Relay model of that one operator."""
     if problem.op not in _RELAY_OPS:
         raise Declined(f"Relay has no {problem.op} to override")
     if problem.op.endswith("softmax") and len(problem.axes) > 1:
-        problem = Problem.of(problem.workload)
+        problem = DenseCall.of(problem.workload)
     x = relay.var("x", shape=problem.shape, dtype=problem.dtype)
     return tvm.IRModule.from_expr(_RELAY_OPS[problem.op](x, problem.axes))
 
 
-def task_for(problem: Problem, target: Any) -> Any:
+def task_for(problem: DenseCall, target: Any) -> Any:
     """Extracted from a model, so that its key is the one that `relay.build` looks up."""
     problem.check()
     with override():
@@ -67,7 +67,7 @@ def search_task(
 ) -> Any:
     """The `SearchTask` of "softmax", "log_softmax", "reduce_sum", "reduce_mean" or "sigmoid"."""
     op = parse_op(op)
-    problem = Problem(op, tuple(shape), check_axes(op, axis, len(shape)), parse_dtype(dtype))
+    problem = DenseCall(op, tuple(shape), check_axes(op, axis, len(shape)), parse_dtype(dtype))
     try:
         return task_for(problem, target)
     except Declined as reason:

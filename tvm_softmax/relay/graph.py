@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from tvm import te, tir
 
-from ..dtypes import FLOATS
 from ..ops.definitions import define
-from ..plan import index_dtype
-from ..workload import Workload, dense, describe
+from ..planner.plan import index_dtype
+from ..support.dtypes import FLOATS
+from ..workload.workload import Workload, dense, describe
 
 Tensor = Any
 _WIDENED = "tvm_softmax.widened"
@@ -22,7 +22,7 @@ class Declined(Exception):
     """The reason why something is left to another schedule."""
 
 
-class Problem(NamedTuple):
+class DenseCall(NamedTuple):
     """One operator on one dense array. A chain of maps counts as a sigmoid."""
 
     op: str
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, workload: Workload) -> Problem:
+    def of(cls, workload: Workload) -> DenseCall:
         """The problem of lowest rank that has this workload."""
         shape: Any = workload.extents
         return cls(workload.op, shape, tuple(workload.reduced_dims), workload.arrays[0].dtype)
@@ -68,7 +68,7 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    problem: Problem
+    problem: DenseCall
     output: Tensor
     # The reductions, each after those that it reads.
     totals: list[Tensor]
@@ -212,7 +212,7 @@ def read(outs: Sequence[Tensor], op: str) -> Graph:
     else:
         source, axes = output, ()
     dtype = str((source.op.input_tensors[0] if _is_widened(source) else source).dtype)
-    problem = Problem(op, static_shape(source), axes, dtype)
+    problem = DenseCall(op, static_shape(source), axes, dtype)
     if op.endswith("softmax") and axes:
         between = range(axes[0], axes[-1] + 1)
         if any(problem.shape[axis] > 1 and axis not in axes for axis in between):

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import tir
 
-from ..sizes import ceil_div
+from ..workload.sizes import ceil_div
 
 _ALIGNMENT = 256
 # CUDA 12.8 and later define this function themselves.

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from tvm import te
 
-from .. import plan as geometry
-from ..dtypes import FLOATS, ITEMSIZE
-from ..plan import Plan
-from ..sizes import ceil_div
-from ..workload import VECTOR_BYTES
+from ..planner import plan as geometry
+from ..planner.plan import Plan
+from ..support.dtypes import FLOATS, ITEMSIZE
+from ..workload.sizes import ceil_div
+from ..workload.workload import VECTOR_BYTES
 from .graph import Graph, Tensor, streams
 
 Stage = Any
@@ -84,7 +84,7 @@ def vectorize(stage: Stage, lanes: Loop, vector: int) -> None:
         stage.vectorize(piece)
 
 
-class Layout:
+class LoopNest:
     """The threads of one kernel."""
 
     def __init__(self, schedule: Any, graph: Graph, plan: Plan) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 from tvm import te
 
-from ..plan import Plan
+from ..planner.plan import Plan
 from .graph import Graph
-from .layout import Layout, fuse, moving, readers_of, still, vectorize
+from .layout import LoopNest, fuse, moving, readers_of, still, vectorize
 
 
 def apply(schedule: Any, graph: Graph, plan: Plan) -> None:
-    layout, output = Layout(schedule, graph, plan), graph.output
+    layout, output = LoopNest(schedule, graph, plan), graph.output
     result = schedule.cache_write(output, "local")
     stage = schedule[output]
     *outer, last = moving(stage.op.axis)

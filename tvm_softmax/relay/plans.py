@@ -11,13 +11,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from .. import planner, space
-from ..devices import DEFAULT_ARCH, Device, parse_device
-from ..dtypes import ITEMSIZE
-from ..plan import LARGEST_BLOCK, WARP, Plan
-from ..registers import registers_per_element
-from ..sizes import ceil_div, ceil_power_of_two, evaluate, floor_power_of_two
-from .graph import Problem
+from .. import planner
+from ..planner import space
+from ..planner.devices import DEFAULT_ARCH, Device, parse_device
+from ..planner.plan import LARGEST_BLOCK, WARP, Plan
+from ..planner.registers import registers_per_element
+from ..support.dtypes import ITEMSIZE
+from ..workload.sizes import ceil_div, ceil_power_of_two, evaluate, floor_power_of_two
+from .graph import DenseCall
 
 _LAST_WITHOUT_CLUSTERS = 89
 _STAGED_BYTES = 32 << 10
@@ -37,7 +38,7 @@ def device_of(target: Any) -> Device:
     return replace(device, capability=min(device.capability, _LAST_WITHOUT_CLUSTERS))
 
 
-def fit(problem: Problem, plan: Plan) -> Plan:
+def fit(problem: DenseCall, plan: Plan) -> Plan:
     """The nearest plan that can be scheduled. One that can is given back as it is."""
     workload = problem.workload
     vector = math.gcd(plan.vector, problem.last_extent)
@@ -66,7 +67,7 @@ def fit(problem: Problem, plan: Plan) -> Plan:
     return Plan(family, plan.threads, vector, items, along, across, 1, plan.parts, streamed)
 
 
-def _axis_in_one_thread(problem: Problem, device: Device) -> Plan | None:
+def _axis_in_one_thread(problem: DenseCall, device: Device) -> Plan | None:
     """Sharing an axis costs barriers here, not shuffles, so a thread keeps more of it."""
     workload = problem.workload
     length, rows = evaluate(workload.length, {}), evaluate(workload.rows, {})
@@ -81,7 +82,7 @@ def _axis_in_one_thread(problem: Problem, device: Device) -> Plan | None:
     return Plan("spatial", 128, vector, length, position_threads=128)
 
 
-def choose(problem: Problem, device: Device) -> Plan:
+def choose(problem: DenseCall, device: Device) -> Plan:
     workload = problem.workload
     plan = fit(problem, planner.choose(workload, device, plain=True))
     if plan.family == "spatial":
@@ -96,7 +97,7 @@ def choose(problem: Problem, device: Device) -> Plan:
 
 
 @lru_cache(maxsize=256)
-def candidates(problem: Problem, device: Device) -> tuple[Plan, ...]:
+def candidates(problem: DenseCall, device: Device) -> tuple[Plan, ...]:
     """The tuners' space, with the untuned choice first."""
     fitted = (fit(problem, plan) for plan in space.candidates(problem.workload, device))
     return tuple(dict.fromkeys([choose(problem, device), *fitted]))

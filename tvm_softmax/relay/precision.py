@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .. import precision
-from ..compat import require_relay, tvm
-from ..precision_choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
+from ..ops.compat import require_relay, tvm
+from ..precision import lists as precision
+from ..precision.choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
 
 require_relay("tvm_softmax.relay.mixed_precision")
 

@@ -8,21 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..plan import WARP, Plan
+from ..planner.plan import WARP, Plan
 from .graph import Graph, Tensor, is_total
-from .layout import (
-    Layout,
-    Loop,
-    Stage,
-    moving,
-    readers_of,
-    second_level,
-    unroll,
-    vectorize,
-)
+from .layout import Loop, LoopNest, Stage, moving, readers_of, second_level, unroll, vectorize
 
 
-class _Kernel(Layout):
+class _Kernel(LoopNest):
     """A kernel that writes `root`, whose value is computed by the local stage `result`."""
 
     stage: Stage

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import te, topi
 
-from ..plan import Plan
+from ..planner.plan import Plan
 from . import maps, reductions, short_rows, templates
 from .graph import Declined, Graph, Tensor, is_total, read, stages, streams
 from .plans import fit

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import te
 
-from ..plan import Plan
+from ..planner.plan import Plan
 from .graph import Graph
 from .layout import Loop, Stage, box, fuse, moving, readers_of, still, unroll
 

@@ -12,7 +12,7 @@ from tvm import relay
 from tvm.relay.backend import te_compiler
 from tvm.relay.op import OpPattern, OpStrategy
 
-from .graph import Declined, Problem, Tensor, static_shape
+from .graph import Declined, DenseCall, Tensor, static_shape
 from .schedules import log, planned, stage_by_stage
 
 # The operators whose definition is replaced, so that 16-bit values are computed in float32.
@@ -48,7 +48,7 @@ def _axes(op: str, attrs: Any, rank: int) -> tuple[int, ...]:
 def _definition(op: str, attrs: Any, x: Tensor) -> Callable[..., list[Tensor]]:
     shape = static_shape(x)
     axes = _axes(op, attrs, max(len(shape), 1))
-    problem = Problem(op, shape, axes, str(x.dtype))
+    problem = DenseCall(op, shape, axes, str(x.dtype))
     problem.check()
     keepdims = op.startswith("reduce") and bool(attrs.keepdims)
     return lambda _, inputs, __: [problem.define(inputs[0], keepdims)]

@@ -7,9 +7,9 @@ from typing import Any
 import tvm
 from tvm import autotvm, te
 
-from ..plan import FAMILIES, Plan
+from ..planner.plan import FAMILIES, Plan
 from . import plans
-from .graph import Problem, read
+from .graph import DenseCall, read
 
 # The version is that of the task's arguments and of the knob's fields.
 NAME = "tvm_softmax_v1.cuda"
@@ -27,16 +27,16 @@ def plan_of(config: Any) -> Plan:
     return Plan(FAMILIES[family], streamed=bool(fields.pop("streamed")), **fields)
 
 
-def _task_arguments(problem: Problem) -> tuple[Any, ...]:
+def _task_arguments(problem: DenseCall) -> tuple[Any, ...]:
     """Shapes that merge to the same workload share a task, and so do sum and mean."""
     op = "reduce_sum" if problem.op == "reduce_mean" else problem.op
-    _, shape, axes, dtype = Problem.of(problem._replace(op=op).workload)
+    _, shape, axes, dtype = DenseCall.of(problem._replace(op=op).workload)
     # A flag for each axis: AutoTVM cannot take the empty tuple that a map's axes are.
     return op, shape, tuple(int(axis in axes) for axis in range(len(shape))), dtype
 
 
-def problem_of(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> Problem:
-    return Problem(op, shape, tuple(axis for axis, flag in enumerate(reduced) if flag), dtype)
+def problem_of(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> DenseCall:
+    return DenseCall(op, shape, tuple(axis for axis, flag in enumerate(reduced) if flag), dtype)
 
 
 @autotvm.template(NAME)
@@ -56,11 +56,11 @@ def _template(*arguments: Any) -> tuple[Any, list[Any]]:
     return with_plan(read([out], problem.op), plan), [x, out]
 
 
-def create_task(problem: Problem, target: Any) -> Any:
+def create_task(problem: DenseCall, target: Any) -> Any:
     return autotvm.task.create(NAME, _task_arguments(problem), target)
 
 
-def plan_for(problem: Problem, relay_op: Any = None) -> Plan:
+def plan_for(problem: DenseCall, relay_op: Any = None) -> Plan:
     """The plan of the best record in force. While tasks are being extracted, adds this one."""
     target, arguments = tvm.target.Target.current(), _task_arguments(problem)
     extraction = autotvm.task.TaskExtractEnv.current

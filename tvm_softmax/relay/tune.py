@@ -17,17 +17,17 @@ import tvm
 from tvm import auto_scheduler, autotvm
 from tvm.auto_scheduler import measure_record
 
-from ..errors import MissingPartError, import_optional
-from ..files import write_text
+from ..planner.logs import FAILED_SECONDS, Trial, best_first
+from ..support.errors import MissingPartError, import_optional
+from ..support.files import write_text
 from ..tuning import loop
 from ..tuning.job import Job, Outcome
-from ..tuning.logs import FAILED_SECONDS, Trial, best_first
 from ..tuning.pool import Runners
 from ..tuning.runner import Json
 from ..tuning.worker import CallError
-from ..workload import Workload
+from ..workload.workload import Workload
 from . import ansor, plans, templates
-from .graph import Declined, Problem, read
+from .graph import Declined, DenseCall, read
 from .launches import launches_of
 from .schedules import with_plan
 
@@ -38,13 +38,13 @@ _POPULATION = 64
 _one_build = threading.Lock()
 
 
-def _problem(workload: Workload) -> Problem:
-    problem = Problem.of(workload)
+def _problem(workload: Workload) -> DenseCall:
+    problem = DenseCall.of(workload)
     if len(workload.inputs) > 1 or problem.workload != workload:
         raise Declined("Relay's operators take one dense array, and keep its type")
     if workload.origin:
         # Ansor's key is the whole computation, with its axes as the model has them.
-        problem = Problem(problem.op, *workload.origin, problem.dtype)
+        problem = DenseCall(problem.op, *workload.origin, problem.dtype)
     ansor.relay_module(problem)
     problem.check()
     return problem

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import FLOATS, ITEMSIZE, numpy_dtype
-from ..workload import VECTOR_BYTES, Layout, dense
+from ..support.dtypes import FLOATS, ITEMSIZE, numpy_dtype
+from ..workload.workload import VECTOR_BYTES, Layout, dense
 from . import dlpack
 
 HOST = -1
@@ -83,7 +83,7 @@ class Kind:
         """Refuses an `out` that cannot be written."""
 
     def empty(self, like: Any, layout: Layout) -> Any:
-        from ..compat import tvm
+        from ..ops.compat import tvm
 
         device_type, index = like.__dlpack_device__()
         device = tvm.cpu() if device_type in dlpack.HOST_TYPES else tvm.cuda(index)

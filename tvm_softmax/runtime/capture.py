@@ -8,8 +8,8 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from ..workload import Layout
-from . import gpu
+from ..cuda import gpu
+from ..workload.workload import Layout
 from .arrays import HOST, Kind, byte_span, probe
 
 # The two handles of the legacy default stream, which cannot be captured.

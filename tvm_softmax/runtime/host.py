@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..forking import unforked
-from ..workload import VECTOR_BYTES, Layout
-from . import gpu
+from ..cuda import gpu
+from ..support.forking import unforked
+from ..workload.workload import VECTOR_BYTES, Layout
 from .arrays import as_bits, byte_span
-from .program import BoundProgram
+from .programs import BoundProgram
 
 
 def run(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from . import capture, gpu
+from ..cuda import gpu
+from . import capture
 
 
 def choose(device: int, streams: Sequence[int]) -> tuple[int, list[int]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..workload import Workload
+from ..workload.workload import Workload
 
 TUNERS = ("metaschedule", "autotvm", "ansor")
 

@@ -18,10 +18,10 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from ..sizes import evaluate
-from ..workload import Workload
+from ..planner.logs import Trial, best_first
+from ..workload.sizes import evaluate
+from ..workload.workload import Workload
 from .job import Job, Outcome
-from .logs import Trial, best_first
 from .pool import Runners
 from .runner import Json, request
 from .worker import CallError

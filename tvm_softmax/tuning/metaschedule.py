@@ -9,15 +9,16 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from .. import toolkit
-from ..emulator import compiler, settings
-from ..plan import Plan
-from ..runtime import program
-from ..space import objection
-from ..workload import Workload
-from . import logs, loop
+from ..cuda import toolkit
+from ..cuda.emulator import compiler, settings
+from ..planner import logs
+from ..planner.logs import Trial
+from ..planner.plan import Plan
+from ..planner.space import verify
+from ..runtime import programs as program
+from ..workload.workload import Workload
+from . import loop
 from .job import Job, Outcome
-from .logs import Trial
 from .loop import UntunableError
 from .pool import Runners
 from .runner import Json
@@ -76,7 +77,7 @@ class _Task:
             for trial in (record.content for record in logs.read(job.logs, key))
             if isinstance(trial, Trial)
             and (trial.arch, trial.card) == (runners.arch, runners.card)
-            and not objection(workload, device, trial.plan)
+            and not verify(workload, device, trial.plan)
         ]
         where = device.arch, None if job.tracker else runners.arch
         self._source = cache(lambda plan: compilers.source(workload, plan, *where))
@@ -102,7 +103,7 @@ def run(job: Job) -> list[Outcome]:
         compilers = Compilers(max(min(cores - 1, _MOST_COMPILERS, job.trials or cores), 1), owner)
         runners = Runners(job, owner)
         with without_torch():
-            from ..compat import require_current
+            from ..ops.compat import require_current
 
             require_current("Tuning with MetaSchedule")
             from .task import Log

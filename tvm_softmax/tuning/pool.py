@@ -8,10 +8,10 @@ import threading
 from contextlib import ExitStack
 
 from .. import __version__
-from ..devices import Device
-from ..errors import DeviceError
+from ..planner.devices import Device
+from ..planner.logs import EMULATOR
+from ..support.errors import DeviceError
 from .job import Job
-from .logs import EMULATOR
 from .rpc import Session, check_reachable
 from .runner import Json, Runner
 from .worker import CallError

@@ -16,7 +16,7 @@ from contextlib import closing
 from functools import cache
 from typing import Any
 
-from ..errors import DeviceError
+from ..support.errors import DeviceError
 from .job import Tracker
 from .runner import Json, Runner
 from .worker import CallError, Worker, preload, without_torch
@@ -84,7 +84,7 @@ class Session:
 
 
 def _register(emulate: bool) -> None:
-    from ..compat import HAS_S_TIR, tvm
+    from ..ops.compat import HAS_S_TIR, tvm
 
     # Made in the process that TVM forks for each session, and gone with it.
     runner = cache(lambda: Runner(emulate))

@@ -12,13 +12,13 @@ from functools import lru_cache
 from typing import Any
 
 from .. import __version__
-from ..errors import DeviceError
 from ..measure.arrays import Arrays
 from ..measure.byte_kernels import SOURCE
 from ..measure.machines import Launches, process_machine
-from ..runtime.program import Program, bind
-from ..workload import Operand, Workload
-from .logs import plan_from
+from ..planner.logs import plan_from
+from ..runtime.programs import Program, bind
+from ..support.errors import DeviceError
+from ..workload.workload import Operand, Workload
 from .worker import CallError, Worker
 
 Json = dict[str, Any]

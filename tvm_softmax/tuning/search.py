@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import Device
-from ..plan import Plan
 from ..planner import choose
-from ..space import candidates
-from ..workload import Workload
-from .logs import Trial
+from ..planner.devices import Device
+from ..planner.logs import Trial
+from ..planner.plan import Plan
+from ..planner.space import candidates
+from ..workload.workload import Workload
 from .task import PlanFeatures, context_of, ms
 
 # The model is fitted again after this many results, or a quarter more, whichever is larger.

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ..dtypes import parse_dtype
-from ..parsing import parse_axis, parse_op, parse_shape
-from ..workload import NUMBER, OPS, Workload, dense, describe
+from ..api.parsing import parse_axis, parse_op, parse_shape
+from ..support.dtypes import parse_dtype
+from ..workload.workload import NUMBER, OPS, Workload, dense, describe
 
 FIELDS = ("shape", "op", "axis", "opset", "dtype", "out_dtype", "scale", "bias", "mask")
 MOST_WORKLOADS = 1000

@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import plan as geometry
-from ..compat import tvm
-from ..devices import Device
-from ..plan import FAMILIES, Plan
-from ..sizes import evaluate
-from ..workload import Workload
-from . import logs
+from ..ops.compat import tvm
+from ..planner import logs
+from ..planner import plan as geometry
+from ..planner.devices import Device
+from ..planner.plan import FAMILIES, Plan
+from ..workload.sizes import evaluate
+from ..workload.workload import Workload
 
 # isort: split
 from tvm import s_tir, tirx

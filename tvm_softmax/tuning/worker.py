@@ -15,7 +15,7 @@ from importlib.abc import MetaPathFinder
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from ..errors import DeviceError
+from ..support.errors import DeviceError
 
 # Importing TVM on a busy machine; no candidate is to blame for that time.
 _START_SECONDS = 300

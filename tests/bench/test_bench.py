@@ -1,0 +1,156 @@
+import json
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tvm_softmax.bench import plots
+from tvm_softmax.bench.buffers import Buffers, byte_size
+from tvm_softmax.bench.cases import WORKLOADS
+from tvm_softmax.bench.results import OURS, Results, Row
+from tvm_softmax.bench.run import time_program
+from tvm_softmax.bench.sweep import sweep_cases
+from tvm_softmax.cli import main
+from tvm_softmax.cuda import gpu
+from tvm_softmax.measure.machines import process_machine
+from tvm_softmax.measure.timing import Timer
+from tvm_softmax.planner import choose
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.planner.plan import FAMILIES
+from tvm_softmax.runtime.calls import planned
+from tvm_softmax.support.dtypes import ITEMSIZE
+from tvm_softmax.support.errors import DeviceError
+
+# Made-up times: these tests are of the format and the drawing.
+ROW = Row(
+    "a",
+    "softmax",
+    [4096, 1024, 1],
+    [1],
+    "float32",
+    "rows",
+    0.1,
+    {OURS: 11, "copy": 10, "torch": 30},
+)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_sweep_covers_its_ranges(seed):
+    cases = sweep_cases(seed)
+    assert cases == sweep_cases(seed) != sweep_cases(seed + 1)
+    assert len(cases) >= 150
+    _, lengths, inners = zip(*(case.shape for case in cases), strict=True)
+    assert (min(lengths), max(lengths), min(inners), max(inners)) == (2, 2**20, 1, 2**20)
+    sizes = [math.prod(case.shape) * ITEMSIZE[case.dtype] for case in cases]
+    assert 2**20 <= min(sizes) < 2**21
+    assert max(sizes) == 2**31
+    assert len({case.dtype for case in cases}) == 3
+    families = {choose(case.workload, parse_device("sm_90")).family for case in cases}
+    assert families == set(FAMILIES) - {"map"}
+
+
+def test_results_survive_saving(tmp_path):
+    results, path = Results("a card", {"nvrtc": "13.0"}, [ROW, ROW]), tmp_path / "results.json"
+    results.save(path)
+    assert Results.load(path) == results
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().rstrip().replace(b"\n", b"\r"))
+    assert Results.load(path) == results
+    path.write_bytes(path.read_bytes()[3:])
+    assert "1.10" in results._repr_markdown_()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(ValueError, match="version 99"):
+        Results.load(path)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("workloads", 31), ("sweep", 157), ("relay", 21)])
+def test_stored_results_open_whole(name, rows, tmp_path):
+    path = Path(__file__).parents[2] / f"docs/results/{name}.json"
+    results = Results.load(path)
+    assert len(results.rows) == rows
+    results.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("draw", [plots.bars, plots.heat_map])
+def test_plots(draw, tmp_path):
+    plots.save(draw(Results("a card", {}, [ROW])), tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_shows_tuned_times_where_there_are_any():
+    def labels(row):
+        return plots.bars(Results("a card", {}, [row])).axes[0].get_legend_handles_labels()[1]
+
+    assert labels(ROW) == ["tvm_softmax", "PyTorch"]
+    assert labels(replace(ROW, times=ROW.times | {"tuned": 10})) == [*labels(ROW), "tuned"]
+
+
+@pytest.mark.parametrize("name", ["columns", "sum-channels", "attention-masked", "sigmoid-grad"])
+def test_a_case_is_checked_and_leaves_room_for_the_copy(name):
+    case, machine = WORKLOADS[name], process_machine(emulate=not gpu.count())
+    shape, mask = (sizes and tuple(min(n, 9) for n in sizes) for sizes in (case.shape, case.mask))
+    case = replace(case, shape=shape, mask=mask)
+    with ExitStack() as owner:
+        buffers = Buffers(machine, case, owner)
+        first, spare, out = (buffers.pointer(n, 0) for n in (buffers.first, "spare", "out"))
+        assert (out == first) == case.in_place
+        assert spare != first
+        assert buffers.pointer("spare", 1) - spare >= byte_size(buffers.layouts[buffers.first])
+        for _ in range(2):  # The second round needs an overwritten input back.
+            buffers.poison_output()
+            assert buffers.fault()
+            machine.run(planned(case.workload, machine.device), buffers.values(0))
+            assert buffers.fault() is None
+
+
+def test_a_program_is_timed_only_if_it_is_right():
+    case = replace(WORKLOADS["rows-4096"], shape=(300, 512))
+    machine = process_machine(emulate=not gpu.count())
+    with ExitStack() as owner:
+        buffers = Buffers(machine, case, owner)
+        assert buffers._picked.size == 300 * 512
+        time, error = time_program(buffers, planned(case.workload, machine.device))
+        assert time > 0
+        assert 0 < error <= 1
+        wrong = planned(replace(case, op="log_softmax").workload, machine.device)
+        with pytest.raises(DeviceError, match="rows-4096 is wrong"):
+            time_program(buffers, wrong)
+
+
+def test_one_pause_does_not_set_a_slow_launchs_time():
+    timer, microseconds = Timer(None), iter([9000, 50_000, 4000])
+    timer.elapsed = lambda start: next(microseconds)
+    assert timer.time(lambda index: None, sets=2) == 4000
+
+
+@pytest.mark.gpu
+def test_bench_checks_and_times(tmp_path):
+    path = tmp_path / "results.json"
+    assert (
+        main(["bench", "--only", "segmentation", "--peers", "tvm,torch", "--json", str(path)]) == 0
+    )
+    (row,) = Results.load(path).rows
+    assert row.error <= 1
+    assert {OURS, "copy", "tvm", "torch"} <= set(row.times)
+
+
+def test_an_example_model_is_built_with_both_pipelines(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    import example_models
+
+    from tvm_softmax.bench import models
+
+    head = example_models.cases.half_sum, (8, 64), ("n", None)
+    monkeypatch.setattr(example_models, "HEADS", {"sum": head})
+    example_models.write(tmp_path, example_models.heads())
+    for variant in ("stock", "ours"):
+        models.build(tmp_path / "sum-symbolic.json", variant, gpu.default_device().arch)
+    stock, ours = (path.read_bytes() for path in sorted(tmp_path.glob("sum-symbolic.*.so")))
+    assert stock[:4] == ours[:4] == b"\x7fELF"
+    assert stock != ours
+    x, total = np.load(tmp_path / "sum-symbolic.npz").values()
+    assert total == pytest.approx(x.sum(dtype="float64"), rel=1e-3)

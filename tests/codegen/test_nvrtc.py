@@ -1,0 +1,70 @@
+"""The generated source is valid CUDA, and keeps its data in registers."""
+
+import re
+
+import pytest
+from support import WAYS
+
+import tvm_softmax as ts
+from tvm_softmax.bench.cases import WORKLOADS, BenchCase
+from tvm_softmax.cuda import toolkit
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.planner.plan import FAMILIES, Plan
+from tvm_softmax.runtime.calls import planned
+from tvm_softmax.runtime.programs import bind
+
+SHAPES = [("softmax", shape, {"axis": axis}) for _, shape, axis in WAYS.values()]
+SHAPES += [("softmax", (4096, 131072), {}), ("sigmoid", ("n",), {})]
+
+
+def compiled_families(arch, dtype):
+    kernels = [ts.build(op, shape, dtype=dtype, target=arch, **more) for op, shape, more in SHAPES]
+    for kernel in kernels:
+        assert toolkit.cubin(kernel.source, arch).startswith(b"\x7fELF")
+    assert any("__cluster_" in kernel.source for kernel in kernels) == (arch != "sm_75")
+    return {kernel._bound.plan.family for kernel in kernels}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        ("sm_75", "float16"),
+        ("sm_75", "bfloat16"),
+        ("sm_90", "bfloat16"),
+        ("sm_90", "float64"),
+        ("sm_120", "float32"),
+    ],
+)
+def test_every_family_compiles(arch, dtype):
+    assert compiled_families(arch, dtype) == set(FAMILIES)
+
+
+def test_resources_of_source_that_was_compiled_before():
+    source = 'extern "C" __global__ void pick(int* x) { volatile int a[64]; a[*x] = 1; *x = a[0]; }'
+    for _ in range(2):
+        assert toolkit.resources(source, "sm_90")["pick"].stack_bytes == 256
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_full_packed_tile_does_not_spill(dtype):
+    workload = BenchCase("", "softmax", (477, 265, 552), (1,), dtype).workload
+    plan = Plan("spatial", 256, 4, 17, 8, 32, parts=2, packed=True)
+    (kernel,) = toolkit.resources(bind(workload, plan, "sm_90").program.source, "sm_90").values()
+    assert kernel.stack_bytes == 0
+    alone = bind(workload, Plan("spatial", 256, 4, 17, 16, 16, packed=True), "sm_75")
+    assert toolkit.cubin(alone.program.source, "sm_75")
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_benchmark_kernels_neither_spill_nor_go_scalar(name, arch):
+    bound = planned(WORKLOADS[name].workload, parse_device(arch))
+    resources = toolkit.resources(bound.program.source, arch)
+    assert [each.stack_bytes for each in resources.values()] == [0] * len(bound.launches)
+    workload = bound.program.workload
+    for array in workload.arrays[:-1] if workload.kind == "reduce" else workload.arrays:
+        # Of the array itself: vectors in registers or shared memory prove nothing.
+        assert re.search(
+            rf"\*\((float|uint)[24]\*\)\(+(\w+\*\))?{array.name}_ptr\b", bound.program.source
+        )
+    assert (bound.workspace_bytes > 0) == (bound.plan.family == "split")

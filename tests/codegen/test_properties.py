@@ -1,0 +1,80 @@
+"""Seeded random shapes, layouts and plans."""
+
+import math
+
+import numpy as np
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from support import inputs_for, random, run_checked, shifted
+
+from tvm_softmax.api.parsing import NAMED_OPS
+from tvm_softmax.cuda import gpu
+from tvm_softmax.planner import choose, choose_cases
+from tvm_softmax.planner import plan as geometry
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.planner.generalize import generalize
+from tvm_softmax.planner.space import candidates, verify
+from tvm_softmax.support.dtypes import FLOATS
+from tvm_softmax.workload.workload import OPS, dense, describe, symbol
+
+ARCHES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+ops, dtypes = st.sampled_from(NAMED_OPS), st.sampled_from(FLOATS)
+small_sizes = st.sampled_from([1, 2, 3, 4, 7, 8, 16, 21, 33, 64, 129, 200, 1031])
+any_sizes = st.builds(
+    lambda n, m, past: (m << n) + past, st.integers(0, 22), st.integers(1, 7), st.integers(0, 1)
+)
+
+
+def workload_of(op, shape, dtype, axis=1):
+    return describe(op, {name: dense(shape, dtype) for name in OPS[op].inputs}, axis)[0]
+
+
+@settings(max_examples=60)
+@given(ops, dtypes, st.lists(small_sizes, min_size=1, max_size=4), st.data())
+def test_any_call_is_right(op, dtype, shape, data):
+    assume(math.prod(shape) < 200_000)
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    inputs = inputs_for(op, shape, dtype, axis)
+    if OPS[op].options and data.draw(st.booleans()):
+        inputs["mask"] = random([data.draw(st.sampled_from([1, n])) for n in shape], seed=3) > -2
+    for name, array in inputs.items():
+        order = data.draw(st.permutations(range(len(shape))))
+        stored = shifted(array.transpose(order), data.draw(st.sampled_from([0, 0, 1, 2])))
+        inputs[name] = stored.transpose(np.argsort(order))
+    run_checked(op, inputs, axis)
+
+
+@settings(max_examples=60)
+@given(ops, dtypes, st.integers(1, 9), st.integers(1, 3000), small_sizes, st.data())
+def test_any_plan_of_the_tuners_space_is_right(op, dtype, outer, length, inner, data):
+    shape = outer, length, inner if outer * length * inner < 200_000 else 1
+    plans = candidates(workload_of(op, shape, dtype), gpu.default_device())
+    family = data.draw(st.sampled_from(sorted({plan.family for plan in plans})))
+    plan = data.draw(st.sampled_from([plan for plan in plans if plan.family == family]))
+    assert run_checked(op, inputs_for(op, shape, dtype, 1), 1, plan).family == family
+
+
+@settings(max_examples=1500)
+@given(ops, dtypes, any_sizes, any_sizes, any_sizes | st.just(1), st.sampled_from(ARCHES))
+def test_the_planners_choice_is_valid_at_any_size(op, dtype, outer, length, inner, arch):
+    assume(outer * length * inner < 1 << 36)
+    workload, device = workload_of(op, (outer, length, inner), dtype), parse_device(arch)
+    plan = choose(workload, device)
+    assert verify(workload, device, plan) is None
+    for launch in geometry.launches(workload, plan, {}):
+        launch.check()
+    assert (geometry.workspace_elements(workload, plan, {}) > 0) == (plan.family == "split")
+    assert geometry.index_dtype(workload) == "int64" or outer * length * inner < 1 << 31
+    general, sizes = generalize(workload, plan)
+    assert general.bind(sizes) == workload
+
+
+@settings(max_examples=200)
+@given(ops, dtypes, any_sizes | st.just(1), st.sampled_from(ARCHES))
+def test_each_plan_for_a_symbolic_axis_holds_its_longest_row(op, dtype, inner, arch):
+    workload, device = workload_of(op, (symbol("m"), symbol("n"), inner), dtype), parse_device(arch)
+    cases = choose_cases(workload, device)
+    assert cases[-1].limit is None
+    for plan, limit in cases:
+        longest = workload.bind({"m": 3, "n": limit or 1 << 26})
+        assert verify(longest, device, plan) is None

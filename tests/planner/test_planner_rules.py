@@ -1,0 +1,71 @@
+"""Both sides of the spatial rules that depend on more than the axis's length."""
+
+import pytest
+from support import inputs_for, run_checked
+
+from tvm_softmax.planner.devices import Device
+
+# Small tensors fill the first; the second has clusters of 16.
+TINY, LARGE = Device(90, 2), Device(90, 100)
+STAGED, DIRECT = {"family": "short-rows"}, {"family": "spatial"}
+F16, F32 = "float16", "float32"
+# rule: (op, dtype, device, (shape, what its plan has) on each side)
+RULES = {
+    "odd-slice": ("softmax", F16, TINY, ((99, 9, 5), STAGED), ((99, 10, 5), DIRECT)),
+    "even-slice": ("softmax", F16, TINY, ((99, 3, 6), STAGED), ((99, 4, 6), DIRECT)),
+    "bank-conflicts": ("softmax", F32, TINY, ((99, 9, 4), STAGED), ((99, 8, 4), DIRECT)),
+    "summed-slice": ("reduce_sum", F16, TINY, ((99, 20, 3), STAGED), ((99, 20, 5), DIRECT)),
+    "slice-in-a-warp": (
+        *("softmax", F16, TINY),
+        ((99, 96, 6), {"threads": 128, "axis_threads": 8}),
+        ((99, 97, 6), {"threads": 256}),
+    ),
+    "few-slices": (
+        *("softmax", F16, TINY),
+        ((99, 96, 6), {"axis_threads": 8}),
+        ((3, 96, 6), {"axis_threads": 16}),
+    ),
+    "crowded-block": (
+        *("softmax", F16, TINY),
+        ((9, 256, 20), {"packed": False, "parts": 1}),
+        ((9, 257, 20), {"packed": True, "parts": 1}),
+    ),
+    "wide-pairs-positions": (
+        *("softmax", F16, TINY),
+        ((2, 200, 398), {"repeat": 1}),
+        ((2, 200, 402), {"repeat": 2, "packed": True, "parts": 4}),
+    ),
+    "wide-pairs-length": (
+        *("log_softmax", F16, TINY),
+        ((2, 256, 402), {"repeat": 2, "packed": True}),
+        ((2, 257, 402), {"repeat": 1}),
+    ),
+    "wide-largest-cluster": (
+        *("softmax", F16, LARGE),
+        ((7, 2049, 132), {"position_threads": 32, "parts": 16}),
+        ((7, 2049, 136), {"position_threads": 16, "parts": 8}),
+    ),
+    "portable-cluster": (
+        *("softmax", F16, LARGE),
+        ((12, 4700, 48), {"parts": 16}),
+        ((13, 4700, 48), {"parts": 8, "position_threads": 8}),
+    ),
+    "one-run": (
+        *("softmax", F16, LARGE),
+        ((2, 70_000, 4), {"family": "spatial", "parts": 16}),
+        ((2, 70_000, 6), {"family": "split", "flat": True}),
+    ),
+    "column-sums": (
+        *("reduce_sum", F16, TINY),
+        ((1, 9000, 72), {"vector": 4, "streamed": True}),
+        ((1, 9000, 67), {"vector": 1, "repeat": 1, "streamed": True}),
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_both_sides(rule):
+    op, dtype, device, *sides = RULES[rule]
+    for shape, wanted in sides:
+        plan = run_checked(op, inputs_for(op, shape, dtype, axis=1), 1, device=device)
+        assert {name: getattr(plan, name) for name in wanted} == wanted

@@ -1,0 +1,66 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import random
+
+import tvm_softmax as ts
+from tvm_softmax.support import cache
+
+CALL = """
+import json, sys
+sys.modules["torch"] = None
+import numpy as np, tvm_softmax as ts
+from tvm_softmax import cache
+assert (ts.softmax(np.zeros((3, 64), "float32")) == 1 / 64).all()
+print(json.dumps({"made": cache.made.total(), "imported_tvm": "tvm" in sys.modules}))
+"""
+
+
+def in_new_processes(folder, count=1):
+    environment = os.environ | {"TVM_SOFTMAX_CACHE": str(folder)}
+    command = [sys.executable, "-c", CALL]
+    started = [
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(count)
+    ]
+    return [json.loads(process.communicate()[0]) for process in started]
+
+
+def test_racing_processes_then_a_hit_then_damage(tmp_path):
+    assert any(report["made"] for report in in_new_processes(tmp_path, 3))
+    assert in_new_processes(tmp_path) == [{"made": 0, "imported_tvm": False}]
+    entries = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(path.name.startswith(".") for path in entries)
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:-40] + bytes(20))
+    assert in_new_processes(tmp_path)[0]["made"] == len(entries)
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TVM_SOFTMAX_CACHE", str(tmp_path / "file"))
+    assert cache.fetch("kind", "key", lambda: b"content") == b"content"
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((21,), 1), ((1000,), 1), ((15, 8, 32), 1), ((30_000,), 1)]
+)
+def test_new_batch_sizes_seldom_compile(shape, axis):
+    from tvm_softmax.cuda import gpu
+    from tvm_softmax.runtime.calls import planned
+    from tvm_softmax.workload.workload import dense, describe
+
+    workloads = (
+        describe("softmax", {"x": dense((n, *shape), "float32")}, axis)[0] for n in range(1, 2000)
+    )
+    assert len({planned(workload, gpu.default_device()).program for workload in workloads}) <= 5
+
+
+def test_a_growing_sequence_shares_its_kernel():
+    ts.softmax(random((8, 1001)))
+    made = cache.made.copy()
+    for length in (1002, 1003, 1005):
+        ts.softmax(random((9, length)))
+    assert cache.made == made

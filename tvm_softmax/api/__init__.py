@@ -1,0 +1,1 @@
+"""The eager functions, `rowwise` and `build`."""

@@ -1,0 +1,71 @@
+"""Shapes, axes and operators as people type them."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from ..workload.workload import LARGEST_TENSOR, OPS, check_axes
+
+NAMED_OPS = tuple(name for name in OPS if name != "elementwise")
+_SHORT_NAMES = {"sum": "reduce_sum", "mean": "reduce_mean"}
+_LAST_OPSET_THAT_FLATTENS = 12
+
+
+def _integers(text: str, argument: str, example: str) -> tuple[int, ...]:
+    bare = text.strip().removeprefix("torch.Size").strip(" ()[]\"'").replace("\N{MINUS SIGN}", "-")
+    words = re.split(r"\s*[,;xX*\N{MULTIPLICATION SIGN}]\s*|\s+", bare.removesuffix(",").strip())
+    if not all(re.fullmatch(r"[-+]?\d[\d_]{0,30}(?<!_)", word) for word in words):
+        raise ValueError(f"{argument} must be whole numbers such as {example}, not {text!r}")
+    return tuple(int(word.replace("_", "")) for word in words)
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    shape = _integers(text, "shape", "1x15x336x448 or 1,15,336,448")
+    mixed = re.search(r"\d,\d{3}", text) and re.search(r"\d\s*[xX*\N{MULTIPLICATION SIGN}]", text)
+    if mixed or re.search(r",0\d\d\b", text):
+        raise ValueError(f"in the shape {text!r} a comma may separate sizes or thousands: drop it")
+    if min(shape) < 0:
+        raise ValueError(f"shape has the negative size {min(shape)}")
+    if math.prod(max(size, 1) for size in shape) > LARGEST_TENSOR:
+        raise ValueError(f"the shape {text!r} has more than 2^40 elements")
+    return shape
+
+
+def parse_op(text: str) -> str:
+    def squeezed(name: str) -> str:
+        return re.sub(r"[-_\s]", "", name.lower())
+
+    known = _SHORT_NAMES | {squeezed(name): name for name in NAMED_OPS}
+    if squeezed(text) not in known:
+        raise ValueError(f"op must be one of {', '.join(NAMED_OPS)}, not {text!r}")
+    return known[squeezed(text)]
+
+
+def parse_axis(text: str | None, op: str, rank: int, opset: int | None = None) -> Any:
+    """The `axis` argument of `op`. No text gives its default; `opset` reads it as ONNX would."""
+    text = (text or "").strip().lower()
+    axes = None if text in ("", "-", "none", "all") else _integers(text, "axis", "1 or 0,2,3")
+    if opset is not None:
+        return _onnx_axes(axes, op, rank, opset)
+    if OPS[op].kind == "map":
+        if axes is not None:
+            raise ValueError(f"{op} has no axis")
+        return None
+    if text == "all":
+        return tuple(range(rank))
+    return axes or (None if op in _SHORT_NAMES.values() else -1)
+
+
+def _onnx_axes(axes: tuple[int, ...] | None, op: str, rank: int, opset: int) -> Any:
+    if op not in ("softmax", "log_softmax"):
+        raise ValueError(f"opset applies to softmax and log_softmax, not to {op}")
+    if opset < 1:
+        raise ValueError(f"opset must be 1 or more, not {opset}")
+    if axes and len(axes) > 1:
+        raise ValueError("with an opset, axis must be one number, as in ONNX")
+    if opset > _LAST_OPSET_THAT_FLATTENS:
+        return axes or -1
+    (first,) = check_axes(op, axes or 1, rank)
+    return tuple(range(first, rank))

@@ -1,0 +1,217 @@
+"""The ops `torch.ops.tvm_softmax.*`, their derivatives, and a short cut for plain tensors.
+
+`torch.library.custom_op` would give zeros in forward mode and fail under `torch.func`. So each op
+has an autograd kernel of its own, which like those of torch's ops sees one transform at a time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.exceptions import AxisError
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from ..runtime.arrays import no_memory
+from ..runtime.calls import call
+
+# (y, a gradient or a tangent, dim), in torch's own functions so that it can be differentiated.
+Formula = Callable[[Tensor, Tensor, Any], Tensor]
+
+_LIBRARY = torch.library.Library("tvm_softmax", "FRAGMENT")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_is_transformed = torch._C._are_functorch_transforms_active
+# True of wrappers, of sparse and meta tensors, and of all tensors under a dispatch mode.
+_is_intercepted = torch._C._dispatch_isTensorSubclassLike
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether the dispatcher would do no more with `x` than call our kernels."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN_TYPES
+        or _is_intercepted(x)
+        or _is_transformed()
+        or torch._C._is_tracing()
+        or x.is_neg()
+        or x._is_zerotensor()
+    )
+
+
+def _is_recorded(*tensors: Tensor) -> bool:
+    """Whether either mode of autograd may want the derivative of what is made of `tensors`."""
+    if forward_ad._current_level >= 0 or _is_transformed():
+        return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+class _Derivatives(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, how: tuple[Any, ...]) -> Tensor:
+        ctx.operator, compute, ctx.dim, dtype = how
+        ctx.dtype = x.dtype
+        y = compute(x, ctx.dim, dtype)
+        ctx.save_for_backward(y)
+        ctx.save_for_forward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        (y,) = ctx.saved_tensors
+        return ctx.operator.gradient(y, dy, ctx.dim, ctx.dtype), None
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, _: None) -> Tensor:
+        (y,) = ctx.saved_tensors
+        # Forward mode is off in here, which would hide this from an enclosing jvp.
+        with forward_ad._set_fwd_grad_enabled(True):
+            return _evaluate(ctx.operator.push_forward, y, dx, ctx.dim, y.dtype)
+
+
+def _evaluate(formula: Formula, y: Tensor, change: Tensor, dim: Any, dtype: torch.dtype) -> Tensor:
+    wide = torch.promote_types(y.dtype, torch.float32)
+    return formula(y.to(wide), change.to(wide), -1 if dim is None else dim).to(dtype)
+
+
+def _axis(dim: int | None, rank: int) -> int:
+    """Counted from the end. As in torch, a tensor of rank 0 has one axis."""
+    dim, axes = -1 if dim is None else dim, rank or 1
+    if not -axes <= dim < axes:
+        raise AxisError(dim, rank)  # An IndexError as torch's is, and a ValueError as ours are.
+    return dim - axes if dim >= 0 else dim
+
+
+class Operator:
+    """Defines `tvm_softmax::name` and `tvm_softmax::name_backward`. A map's `dim` is None."""
+
+    def __init__(self, name: str, pull_back: Formula, push_forward: Formula, is_map: bool) -> None:
+        self._name, self._backward_name, self._is_map = name, f"{name}_backward", is_map
+        self._pull_back, self.push_forward = pull_back, push_forward
+        self._op = _define(name, "Tensor x", self._launch, self._result_like, self._record)
+        self._backward_op = _define(
+            self._backward_name,
+            "Tensor y, Tensor dy",
+            self._launch_backward,
+            lambda y, dy, dim, dtype: self._result_like(y, dim, dtype),
+            self._record_backward,
+        )
+        torch.library.register_vmap(self._op, self._batch, lib=_LIBRARY)
+
+    def apply(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
+        if _is_plain(x):
+            if _is_recorded(x):
+                return _Derivatives.apply(x, (self, self._launch, dim, dtype))
+            return self._launch(x, dim, dtype)
+        if torch.compiler.is_compiling():
+            return self._op(x, dim, dtype)
+        try:
+            return self._op(x, dim, dtype)
+        except NotImplementedError as error:  # A wrapper, such as DTensor, that cannot unwrap it.
+            raise no_memory(x, "x") from error
+
+    def gradient(self, y: Tensor, dy: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
+        if _is_plain(y) and _is_plain(dy) and not _is_recorded(y, dy):
+            return self._launch_backward(y, dy, dim, dtype)
+        return self._backward_op(y, dy, dim, dtype)
+
+    def _result_like(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
+        if x.is_nested or x.layout != torch.strided:
+            raise no_memory(x, "x")
+        if self._is_map:
+            return torch.empty_like(x, dtype=dtype)
+        return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+    def _launch(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
+        y = self._result_like(x, dim, dtype)
+        if not (self._is_map or x.is_contiguous() or x.stride(-1) == 1):
+            x = x.contiguous()  # A kernel is quick only if it reads in the order that it writes.
+        return self._fill(y, self._name, {"x": x}, dim)
+
+    def _launch_backward(
+        self, y: Tensor, dy: Tensor, dim: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        dx = self._result_like(y, dim, dtype)
+        return self._fill(dx, self._backward_name, {"y": y, "dy": dy}, dim)
+
+    def _fill(self, out: Tensor, op: str, inputs: dict[str, Tensor], dim: int | None) -> Tensor:
+        if self._is_map:
+            return call(op, inputs, out=out)
+        if rank := out.dim():
+            return call(op, inputs, _axis(dim, rank), out=out)
+        call(op, {name: each[None] for name, each in inputs.items()}, _axis(dim, 0), out=out[None])
+        return out
+
+    def _record(self, keys: Any, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
+        if not _is_recorded(x):
+            return _below_autograd(self._op, keys, x, dim, dtype)
+        backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def compute(*arguments: Any) -> Tensor:
+            # A Function turns both modes off, but enclosing transforms have yet to see this call.
+            with (
+                torch.set_grad_enabled(backward_mode),
+                forward_ad._set_fwd_grad_enabled(forward_mode),
+            ):
+                return _below_autograd(self._op, keys, *arguments)
+
+        with enable_single_level_autograd_function():
+            return _Derivatives.apply(x, (self, compute, dim, dtype))
+
+    def _record_backward(
+        self, keys: Any, y: Tensor, dy: Tensor, dim: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        if _is_recorded(y, dy):
+            return _evaluate(self._pull_back, y, dy, dim, dtype)
+        return _below_autograd(self._backward_op, keys, y, dy, dim, dtype)
+
+    def _batch(
+        self, _: Any, batch_dims: Any, x: Tensor, dim: int | None, dtype: torch.dtype
+    ) -> tuple[Tensor, int]:
+        if self._is_map:
+            return self._op(x, dim, dtype), batch_dims[0]
+        x = x.movedim(batch_dims[0], 0)
+        axis = _axis(dim, x.dim() - 1)
+        if x.dim() == 1:
+            return self._op(x[:, None], axis, dtype)[:, 0], 0
+        return self._op(x, axis, dtype), 0
+
+
+def _define(name: str, tensors: str, launch: Any, fake: Any, record: Any) -> Any:
+    def kernel(*arguments: Any) -> Tensor:
+        return launch(*(each.detach() if torch.is_tensor(each) else each for each in arguments))
+
+    def autograd(*arguments: Any) -> Tensor:  # `_disable_dynamo` cannot wrap a bound method.
+        return record(*arguments)
+
+    schema = f"{name}({tensors}, SymInt? dim, ScalarType dtype) -> Tensor"
+    _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch._disable_dynamo(autograd), "Autograd", with_keyset=True)
+    torch.library.register_fake(f"tvm_softmax::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.tvm_softmax, name).default
+
+
+def _below_autograd(op: Any, keys: Any, *arguments: Any) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+def _softmax_product(y: Tensor, change: Tensor, dim: int) -> Tensor:
+    return y * (change - (y * change).sum(dim, keepdim=True))
+
+
+def _sigmoid_product(y: Tensor, change: Tensor, _: int) -> Tensor:
+    return (1 - y) * y * change
+
+
+# The Jacobians of softmax and sigmoid are symmetric, so one product serves both modes.
+SOFTMAX = Operator("softmax", _softmax_product, _softmax_product, is_map=False)
+SIGMOID = Operator("sigmoid", _sigmoid_product, _sigmoid_product, is_map=True)
+LOG_SOFTMAX = Operator(
+    "log_softmax",
+    lambda y, dy, dim: dy - y.exp() * dy.sum(dim, keepdim=True),
+    lambda y, dx, dim: dx - (y.exp() * dx).sum(dim, keepdim=True),
+    is_map=False,
+)

@@ -1,0 +1,160 @@
+"""Moves a thread's elements between memory and registers, in the widest aligned accesses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tvm import te, tirx
+
+from ..ops.forms import Expr
+from ..support.dtypes import ITEMSIZE, numpy_dtype
+from . import intrinsics
+from .stages import Stage, Stages
+
+
+class Place(NamedTuple):
+    """Where the vectors of a fragment lie in one array."""
+
+    memory: str
+    dtype: str
+    # (repeat, item) -> the element offset of the vector's first lane.
+    start: Stage
+    # Elements that one access moves; `start` is a multiple of it.
+    width: int = 1
+    lane_stride: Expr = 1
+    # A looser test than the fragment's, where memory has room for vectors that do not exist.
+    exists: Stage | None = None
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The elements that each thread takes, indexed by (repeat, item, lane)."""
+
+    shape: tuple[int, int, int]
+    # (repeat, item) -> whether that vector exists.
+    exists: Stage
+    # An operand's name -> its place.
+    place: Callable[[str], Place]
+
+
+@dataclass(frozen=True)
+class Held:
+    """An operand in registers: (repeat, item, lane) -> its value in the compute type."""
+
+    value: Stage
+    # For 16-bit values that came two to a word: (repeat, item, lane) -> that lane's word.
+    word: Stage | None = None
+
+    def __call__(self, *indices: Expr) -> Expr:
+        return self.value(*indices)
+
+
+def _unit(place: Place) -> tuple[str, int]:
+    """The type that accesses are made of, and how many elements it holds."""
+    itemsize = ITEMSIZE[place.dtype]
+    if itemsize >= 4:
+        return place.dtype, 1
+    size = min(4, itemsize * place.width)
+    return f"uint{8 * size}", size // itemsize
+
+
+def constant_unit(value: float, dtype: str, unit: str) -> Expr:
+    """A `unit` whose elements of `dtype` are all `value`."""
+    elements = np.full(np.dtype(unit).itemsize // ITEMSIZE[dtype], value, numpy_dtype(dtype))
+    return tirx.const(elements.view(unit).item(), unit)
+
+
+def _units(stages: Stages, fragment: Fragment, place: Place) -> tuple[tuple[int, ...], Stage]:
+    """The shape (item, repeat, access, unit), and the unit of memory at such an index.
+
+    Repeats are neighbours in memory, so they go back to back: the two halves of a sector that are
+    written far apart in time cost a fifth more.
+    """
+    dtype, per_unit = _unit(place)
+    repeat, items, lanes = fragment.shape
+    units = place.width // per_unit
+    view = stages.view(place.memory, dtype)
+
+    def unit_at(item: Expr, repeat: Expr, access: Expr, unit: Expr) -> Expr:
+        first = place.start(repeat, item) + access * place.width * place.lane_stride
+        # Written as a multiple so that TVM sees the alignment and emits one vector access.
+        return view(first // place.width * units + unit)
+
+    return (items, repeat, lanes // place.width, units), unit_at
+
+
+def load(
+    stages: Stages,
+    fragment: Fragment,
+    name: str,
+    compute_dtype: str,
+    absent: float = 0,
+    packed: bool = False,
+) -> Held:
+    """Past its end the operand reads as `absent`. With `packed`, each use widens a value anew."""
+    place = fragment.place(name)
+    dtype, per_unit = _unit(place)
+    shape, unit_at = _units(stages, fragment, place)
+    filler = constant_unit(absent, place.dtype, dtype)
+    exists = place.exists or fragment.exists
+    units = stages.compute(
+        name,
+        shape,
+        lambda *i: te.if_then_else(exists(i[1], i[0]), unit_at(*i), filler),
+        vectorized=shape[-1] > 1,
+    )
+
+    def unit_of(repeat: Expr, item: Expr, lane: Expr) -> Expr:
+        return units(item, repeat, lane // place.width, lane % place.width // per_unit)
+
+    def value(repeat: Expr, item: Expr, lane: Expr) -> Expr:
+        unit = unit_of(repeat, item, lane)
+        if place.dtype == "bool":
+            byte = tirx.const(255, "uint32") << (lane % per_unit * 8).astype("uint32")
+            return tirx.NE(unit.astype("uint32") & byte, tirx.const(0, "uint32"))
+        if ITEMSIZE[place.dtype] == 2:
+            unit = intrinsics.widen(place.dtype, unit, lane % per_unit, anew=packed)
+        return unit.astype(compute_dtype)
+
+    return Held(value, unit_of if ITEMSIZE[place.dtype] == per_unit == 2 else None)
+
+
+def store(stages: Stages, fragment: Fragment, name: str, value: Stage) -> None:
+    """Rounds `value(repeat, item, lane)` to the operand's type and writes it."""
+    place = fragment.place(name)
+    dtype, per_unit = _unit(place)
+    shape, unit_at = _units(stages, fragment, place)
+
+    def rounded(item: Expr, repeat: Expr, access: Expr, unit: Expr) -> Expr:
+        first = access * place.width + unit * per_unit
+        values = [value(repeat, item, first + lane) for lane in range(per_unit)]
+        if ITEMSIZE[place.dtype] != 2:
+            return values[0].astype(dtype)
+        low, high = [*values, tirx.const(0, "float32")][:2]
+        word = intrinsics.narrow(place.dtype, low.astype("float32"), high.astype("float32"))
+        return word.astype(dtype)
+
+    # A vector is gathered in registers first; a lone value is computed under its own predicate.
+    vectorized = shape[-1] > 1
+    units = stages.compute("rounded", shape, rounded) if vectorized else rounded
+    exists = place.exists or fragment.exists
+    stages.store(name, shape, lambda *i: (unit_at(*i), units(*i), exists(i[1], i[0])), vectorized)
+
+
+class ElementInputs(Mapping[str, Expr]):
+    """The inputs at one element. Only those that a form asks for end up in the kernel."""
+
+    def __init__(self, loaded: Mapping[str, Stage], indices: tuple[Expr, ...]) -> None:
+        self._loaded, self._indices = loaded, indices
+
+    def __getitem__(self, name: str) -> Expr:
+        return self._loaded[name](*self._indices)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._loaded)
+
+    def __len__(self) -> int:
+        return len(self._loaded)

@@ -1,0 +1,84 @@
+"""Assembles the kernels of a plan into a PrimFunc that TVM can build."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from ..ops.compat import dtype_of
+from ..ops.forms import FORMS, Expr, FormMaker
+from ..planner import plan as geometry
+from ..planner.plan import WORKSPACE, Case
+from ..workload.workload import Workload
+from . import intrinsics, long_rows, short_rows, split
+from . import map as map_family
+from .rows import RowTile
+from .spatial import SpatialTile
+from .stages import Stages
+from .tile import Context
+
+
+def kernels(context: Context) -> list[Stages]:
+    """The TE stages of each kernel of `context`."""
+    if context.plan.family == "map":
+        return map_family.kernels(context)
+    if context.plan.family == "short-rows":
+        return short_rows.kernels(context)
+    make_tile = SpatialTile if context.workload.is_spatial else RowTile
+    if context.plan.family == "split":
+        return split.kernels(context, make_tile)
+    tile = make_tile(context, context.new_kernel(), context.plan.parts)
+    long_rows.one_kernel(tile)
+    return [tile.stages]
+
+
+def prim_func(
+    workload: Workload,
+    cases: Sequence[Case],
+    parameters: Sequence[Any],
+    operands: Mapping[str, Any],
+    sizes: Mapping[str, Expr],
+    *,
+    form: FormMaker | None = None,
+    schedules: list[Any] | None = None,
+) -> tirx.PrimFunc:
+    """A scheduled function of `parameters` that computes `workload`.
+
+    `operands` gives each operand's buffer, of any shape, or its expression if it goes by value. The
+    split family's partial results go to `operands[WORKSPACE]` if there is one, and are
+    allocated otherwise. `sizes` gives each symbolic size; their type is that of the indices.
+    `form` defaults to the operator's own. Each kernel's schedule is appended to `schedules`.
+    """
+    index_dtype = next(map(dtype_of, sizes.values()), None) or geometry.index_dtype(workload)
+    names = [operand.name for operand in workload.inputs]
+    made = (form or FORMS[workload.op])(intrinsics.arithmetic(workload.compute_dtype), names)
+    scalars = {each.name: operands[each.name] for each in workload.inputs if each.by_value}
+    body = tirx.Evaluate(0)
+    for plan, limit in reversed(cases if workload.rows != 0 else ()):
+        context = Context(workload, plan, made, sizes, scalars, index_dtype)
+        statement = _statement(context, dict(operands), schedules)
+        if limit is None:
+            body = statement
+        else:
+            body = tirx.IfThenElse(context.size(workload.length) <= limit, statement, body)
+    if not isinstance(workload.rows, int):
+        body = tirx.IfThenElse(context.size(workload.rows) > 0, body, None)
+    attributes = {"global_symbol": "main", "tirx.is_scheduled": True, "s_tir": True}
+    return tirx.PrimFunc(list(parameters), body).with_attrs(attributes)
+
+
+def _statement(context: Context, memory: dict[str, Any], schedules: list[Any] | None) -> tirx.Stmt:
+    statements = []
+    if context.plan.family == "split" and WORKSPACE not in memory:
+        elements = geometry.workspace_elements(context.workload, context.plan, context.sizes)
+        workspace = tirx.decl_buffer((elements,), context.workload.compute_dtype, WORKSPACE)
+        memory[WORKSPACE] = workspace
+        statements.append(tirx.AllocBuffer(workspace))
+    for stages in kernels(context):
+        schedule = stages.schedule()
+        statements.append(stages.body(schedule, memory))
+        if schedules is not None:
+            schedules.append(schedule)
+    return tirx.stmt_seq(*statements)

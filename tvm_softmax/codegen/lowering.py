@@ -1,0 +1,137 @@
+"""From a workload and its plans to CUDA source, or to a TVM module, with TVM 0.27."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from .. import codegen as schedules  # noqa: F401  (first: it says which TVM is needed)
+
+# isort: split
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.support import nvcc  # noqa: F401  (registers the compile callback)
+from tvm.tirx.build import codegen_build, split_host_device_mods, tir_to_runtime
+
+from ..cuda import toolkit
+from ..ops.forms import FormMaker
+from ..planner.plan import WORKSPACE, Case, Launch
+from ..support.forking import unforked
+from ..workload.sizes import evaluate, names_in
+from ..workload.workload import Layout, Workload
+from .function import prim_func
+
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+
+
+def cuda_target(arch: str) -> tvm.target.Target:
+    host = "llvm" if tvm.runtime.enabled("llvm") else "c"
+    return tvm.target.Target({"kind": "cuda", "arch": arch}, host=host)
+
+
+@contextmanager
+def compiling_with(compile_source: Callable[[str], bytes]) -> Iterator[None]:
+    """Where TVM compiles CUDA during a build, this thread's builds call `compile_source`."""
+    with unforked:
+        stock, owner = tvm_ffi.get_global_func(_COMPILE_CALLBACK), threading.get_ident()
+
+        def callback(source: str, *rest: Any) -> Any:
+            if threading.get_ident() != owner:
+                return stock(source, *rest)
+            return bytearray(compile_source(str(source)))
+
+        tvm_ffi.register_global_func(_COMPILE_CALLBACK, callback, override=True)
+        try:
+            yield
+        finally:
+            tvm_ffi.register_global_func(_COMPILE_CALLBACK, stock, override=True)
+
+
+def _lower(function: tirx.PrimFunc, target: tvm.target.Target) -> tuple[Any, Any]:
+    """The host and device modules. `tvm.compile` would mark every pointer `__restrict__`, which is
+    false where the output is an input."""
+    pipeline, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
+    # TVM would hoist common subexpressions to the host, as extra kernel parameters.
+    with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}):
+        module = pipeline(tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(function)))
+        host, devices = split_host_device_mods(module)
+        aliasing = tirx.transform.Apply(lambda kernel: kernel.with_attr("tirx.noalias", False))
+        devices = {where: aliasing(finish_device()(kernels)) for where, kernels in devices.items()}
+        return finish_host()(host), devices
+
+
+def flat_function(
+    workload: Workload,
+    cases: Sequence[Case],
+    index_dtype: str,
+    form: FormMaker | None = None,
+    made: list[Any] | None = None,
+) -> tirx.PrimFunc:
+    """A function of bare pointers, scalars and sizes, each named as in the workload.
+
+    Each kernel's schedule is appended to `made`.
+    """
+    operands = {
+        operand.name: tirx.Var(operand.name, operand.dtype)
+        if operand.by_value
+        else tirx.decl_buffer((1,), operand.dtype, operand.name)
+        for operand in (*workload.inputs, workload.output)
+    }
+    operands[WORKSPACE] = tirx.decl_buffer((1,), workload.compute_dtype, WORKSPACE)
+    sizes = {name: tirx.Var(name, index_dtype) for name in workload.symbols}
+    parameters = [*operands.values(), *sizes.values()]
+    function = prim_func(workload, cases, parameters, operands, sizes, form=form, schedules=made)
+    return function.with_attr("global_symbol", workload.op)
+
+
+def cuda_source(function: tirx.PrimFunc, arch: str) -> str:
+    _, devices = _lower(function, cuda_target(arch))
+    with compiling_with(lambda _: b"only the source is wanted"):
+        modules = [codegen_build(kernels, where) for where, kernels in devices.items()]
+    return "".join(module.inspect_source("cuda") for module in modules)
+
+
+def static_launches(function: tirx.PrimFunc, arch: str) -> list[Launch]:
+    """The launch shape of each kernel of a function whose sizes are all known."""
+    launches = []
+    for kernels in _lower(function, cuda_target(arch))[1].values():
+        for _, kernel in sorted(kernels.functions_items(), key=lambda item: item[0].name_hint):
+            statements: list[Any] = []
+            tvm_ffi.structural_walk(kernel.body, (tirx.AttrStmt, statements.append))
+            bound = (each for each in statements if each.attr_key == "thread_extent")
+            launches.append(
+                Launch.from_tags({each.node.thread_tag: int(each.value) for each in bound})
+            )
+    return launches
+
+
+def tvm_module(
+    workload: Workload,
+    cases: Sequence[Case],
+    tensors: Mapping[str, Layout],
+    constants: Mapping[str, float],
+    arch: str,
+    form: FormMaker | None = None,
+) -> tuple[Any, bool]:
+    """A module whose `main` takes `tensors`, and whether it holds machine code or only source."""
+    names = names_in(size for layout in tensors.values() for size in layout.shape)
+    sizes = {name: tirx.Var(name, "int64") for name in names}
+    buffers = {
+        name: tirx.decl_buffer([evaluate(size, sizes) for size in layout.shape], layout.dtype, name)
+        for name, layout in tensors.items()
+    }
+    values = {name: tirx.const(value, workload.compute_dtype) for name, value in constants.items()}
+    function = prim_func(workload, cases, [*buffers.values()], buffers | values, sizes, form=form)
+    target = cuda_target(arch)
+    compiled = []
+
+    def compile_source(source: str) -> bytes:
+        compiled.append(source)
+        return toolkit.cubin(source, arch)
+
+    with compiling_with(compile_source):
+        module = tir_to_runtime(*_lower(function, target), target.host)
+    return module, bool(compiled) or not module.imports

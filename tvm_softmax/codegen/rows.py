@@ -1,0 +1,72 @@
+"""The axis is innermost: part of a warp, up to a block, takes each row in 16-byte vectors.
+
+Where a row starts or ends off a vector boundary, those few elements are peeled off and go singly.
+"""
+
+from __future__ import annotations
+
+from tvm import te
+
+from ..ops.forms import Expr
+from ..planner import plan as geometry
+from ..workload.sizes import ceil_div
+from .access import Fragment
+from .tile import Tile
+
+
+class RowTile(Tile):
+    @property
+    def axis_dims(self) -> list[int]:
+        return self.workload.reduced_dims
+
+    def _row(self, repeat: Expr) -> Expr:
+        return (self.row_block * self.plan.repeat + repeat) * self.plan.groups + self.group
+
+    def coordinates(self, repeat: Expr) -> list[Expr]:
+        return self.unravel(self._row(repeat), self.workload.kept_dims)
+
+    def has_row(self, repeat: Expr) -> Expr:
+        return self._row(repeat) < self.context.size(self.workload.rows)
+
+    def _head(self, repeat: Expr) -> Expr:
+        """How far the row's first whole vector is from its start."""
+        anchor = geometry.anchor(self.workload)
+        if not geometry.is_peeled(self.workload, self.plan) or anchor.strides[-1] != 1:
+            return self.context.size(0)
+        return -self.row_starts[anchor.name](repeat) & (self.plan.vector - 1)
+
+    def _vectors(self, repeat: Expr) -> Expr:
+        return (self.length - self._head(repeat)) // self.plan.vector
+
+    def body(self) -> Fragment:
+        plan = self.plan
+
+        def exists(repeat: Expr, item: Expr) -> Expr:
+            return te.all(self.has_row(repeat), self.along_axis(item) < self._vectors(repeat))
+
+        def index(repeat: Expr, item: Expr) -> Expr:
+            return self._head(repeat) + self.along_axis(item) * plan.vector
+
+        return Fragment(
+            (plan.repeat, plan.items, plan.vector),
+            exists,
+            lambda name: self.place(name, index, plan.vector, self.axis_dims),
+        )
+
+    def edges(self) -> list[Fragment]:
+        if not geometry.is_peeled(self.workload, self.plan):
+            return []
+        vector = self.plan.vector
+
+        def index(repeat: Expr, item: Expr) -> Expr:
+            """The head's elements come first, then the tail's."""
+            slot = item * self.plan.axis_threads + self.axis_thread
+            body = te.max(self._vectors(repeat), 0) * vector
+            return slot + te.if_then_else(slot < self._head(repeat), self.context.size(0), body)
+
+        def exists(repeat: Expr, item: Expr) -> Expr:
+            inside = index(repeat, item) < self.length
+            return te.all(self.has_row(repeat), self.part.equal(0), inside)
+
+        shape = self.plan.repeat, ceil_div(2 * (vector - 1), self.plan.axis_threads), 1
+        return [Fragment(shape, exists, lambda name: self.place(name, index, 1, self.axis_dims))]

@@ -1,0 +1,142 @@
+"""Rows too short for coalesced vectors: a block moves a run of whole rows through shared memory.
+
+The same serves an axis with a few positions inside it, whose (axis x inner) slices are the runs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm import te
+
+from ..ops.forms import Expr
+from ..planner import plan as geometry
+from ..workload.sizes import ceil_div, common_divisor, evaluate
+from ..workload.workload import VECTOR_BYTES
+from . import access, core
+from .access import Fragment, Place
+from .stages import Stage, Stages
+from .tile import Context, Tile
+
+
+class ShortRowTile(Tile):
+    def __init__(self, context: Context, stages: Stages) -> None:
+        workload = context.workload
+        self.inner: int = evaluate(workload.inner, {})
+        self.slice: int = evaluate(workload.length, {}) * self.inner
+        self.slices = geometry.slices_per_block(workload, context.plan)
+        self.run = self.slices * self.slice
+        super().__init__(context, stages, parts=1)
+        self.staged = [
+            operand.name
+            for operand in workload.arrays[:-1]
+            if operand.dtype != "bool" and workload.is_dense(operand)
+        ]
+        dtype = workload.compute_dtype
+        size = geometry.staged_elements(workload, context.plan)
+        self.shared = {name: stages.shared(name, size, dtype) for name in self.staged}
+        if workload.kind == "normalize" and workload.is_dense(workload.output):
+            # Each thread overwrites only elements that it has itself read.
+            self.shared["out"] = self.shared[self.staged[0]]
+
+    def _local_row(self, repeat: Expr) -> Expr:
+        return repeat * self.plan.groups + self.group
+
+    def _row(self, repeat: Expr) -> Expr:
+        return self.block * (self.slices * self.inner) + self._local_row(repeat)
+
+    def coordinates(self, repeat: Expr) -> list[Expr]:
+        return self.unravel(self._row(repeat), self.workload.kept_dims)
+
+    def has_row(self, repeat: Expr) -> Expr:
+        in_run = self._local_row(repeat) < self.slices * self.inner
+        return te.all(in_run, self._row(repeat) < self.context.size(self.workload.rows))
+
+    def body(self) -> Fragment:
+        def index(_: Expr, item: Expr) -> Expr:
+            return item * self.plan.axis_threads + self.axis_thread
+
+        def in_run(repeat: Expr, item: Expr) -> Expr:
+            row = self._local_row(repeat)
+            return (
+                row // self.inner * self.slice + index(repeat, item) * self.inner + row % self.inner
+            )
+
+        def place(name: str) -> Place:
+            if name in self.shared:
+                return Place(self.shared[name], self.workload.compute_dtype, in_run, exists=in_row)
+            return self.place(name, index, 1)
+
+        def in_row(repeat: Expr, item: Expr) -> Expr:
+            return index(repeat, item) < self.length
+
+        def exists(repeat: Expr, item: Expr) -> Expr:
+            return te.all(self.has_row(repeat), in_row(repeat, item))
+
+        return Fragment((self.plan.repeat, self.plan.items, 1), exists, place)
+
+    def _run_fragments(self) -> list[tuple[tuple[int, int, int], Stage, Stage]]:
+        """The run as (shape, exists, offset in the run): its vectors, and the tensor's last few."""
+        vector, threads = self.plan.vector, self.plan.threads
+        elements = self.workload.rows * self.workload.length
+
+        def left() -> Expr:
+            return te.min(self.context.size(elements) - self.block * self.run, self.run).astype(
+                "int32"
+            )
+
+        def start(_: Expr, item: Expr) -> Expr:
+            return (item * threads + self.stages.thread) * vector
+
+        def last(*_: Expr) -> Expr:
+            return left() // vector * vector + self.stages.thread
+
+        items = ceil_div(self.run // vector, threads)
+        fragments: list[Any] = [
+            ((1, items, vector), lambda *i: start(*i) + vector <= left(), start)
+        ]
+        if common_divisor(vector, elements) < vector:
+            fragments.append(((1, 1, 1), lambda *_: last() < left(), last))
+        return fragments
+
+    def run_fragments(self, in_shared: bool) -> list[Fragment]:
+        def fragment(shape: tuple[int, int, int], exists: Stage, start: Stage) -> Fragment:
+            def place(name: str) -> Place:
+                if in_shared:
+                    dtype = self.workload.compute_dtype
+                    width = min(shape[2], 2 if dtype == "float64" else 4)
+                    return Place(self.shared[name], dtype, start, width)
+                operand = self.operands[name]
+                width = common_divisor(shape[2], operand.offset, VECTOR_BYTES // operand.itemsize)
+
+                def in_tensor(*i: Expr) -> Expr:
+                    return self.block * self.run + start(*i) + operand.offset
+
+                return Place(name, operand.dtype, in_tensor, width)
+
+            return Fragment(shape, exists, place)
+
+        return [fragment(*description) for description in self._run_fragments()]
+
+    def copy(self, names: list[str], to_shared: bool) -> None:
+        dtype = self.workload.compute_dtype
+        pairs = zip(self.run_fragments(not to_shared), self.run_fragments(to_shared), strict=True)
+        loaded = [
+            (target, name, access.load(self.stages, source, name, dtype))
+            for source, target in pairs
+            for name in names
+        ]
+        for target, name, value in loaded:
+            access.store(self.stages, target, name, value)
+
+
+def kernels(context: Context) -> list[Stages]:
+    tile = ShortRowTile(context, context.new_kernel())
+    tile.copy(tile.staged, to_shared=True)
+    tile.stages.barrier()
+    loaded = core.load(tile, [tile.body()])
+    core.write(tile, loaded, core.finish(tile, core.reduce(tile, loaded, "block")))
+    if "out" in tile.shared:
+        tile.stages.barrier()
+        tile.copy(["out"], to_shared=False)
+    return [tile.stages]

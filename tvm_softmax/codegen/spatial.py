@@ -1,0 +1,63 @@
+"""The axis is not innermost: threads and vectors lie over neighbouring positions."""
+
+from __future__ import annotations
+
+from tvm import te, tirx
+
+from ..ops.forms import Expr
+from ..planner import plan as geometry
+from ..workload.sizes import product
+from . import intrinsics
+from .access import Fragment
+from .stages import Stage, Stages
+from .tile import Context, Tile
+
+
+class SpatialTile(Tile):
+    def __init__(
+        self, context: Context, stages: Stages, parts: int, backwards: bool = False
+    ) -> None:
+        super().__init__(context, stages, parts, backwards)
+        self._has_row = stages.compute("has_row", (self.plan.repeat,), self._is_inside)
+
+    def divide_blocks(self) -> tuple[Stage, Stage]:
+        if self.parts == self.plan.cluster:
+            return super().divide_blocks()
+        # Blocks that start together take neighbouring positions, which share cache lines.
+        row_blocks = geometry.row_blocks(self.workload, self.plan, self.context.sizes)
+        part, row_block = self.divide_block_by(row_blocks)
+        return row_block, part
+
+    def _outer_and_position(self, repeat: Expr) -> tuple[Expr, Expr]:
+        plan = self.plan
+        tiles = geometry.position_tiles(self.workload, plan, self.context.sizes)
+        group = self.row_block * plan.groups + self.group
+        vector = (tirx.truncmod(group, tiles) * plan.repeat + repeat) * plan.position_threads
+        return tirx.truncdiv(group, tiles), (vector + self.position_thread) * plan.vector
+
+    def _is_inside(self, repeat: Expr) -> Expr:
+        *outer, inner = (self.workload.extents[dim] for dim in self.workload.kept_dims)
+        index, position = self._outer_and_position(repeat)
+        inside = te.all(
+            index < self.context.size(product(outer)), position < self.context.size(inner)
+        )
+        if self.plan.repeat > 1 and not self.workload.symbols:
+            # With no test around the stores, the assembler finishes one repeat before it loads the
+            # next. Neighbouring sectors then move far apart in time, which can add 60%.
+            inside = te.all(inside, intrinsics.true_at_run_time())
+        return inside.astype("int32")
+
+    def coordinates(self, repeat: Expr) -> list[Expr]:
+        outer, position = self._outer_and_position(repeat)
+        return [*self.unravel(outer, self.workload.kept_dims[:-1]), position]
+
+    def has_row(self, repeat: Expr) -> Expr:
+        return self._has_row(repeat) > 0
+
+    def body(self) -> Fragment:
+        plan = self.plan
+        return Fragment(
+            (plan.repeat, plan.items, plan.vector),
+            lambda repeat, item: te.all(self.has_row(repeat), self.along_axis(item) < self.length),
+            lambda name: self.place(name, lambda _, item: self.along_axis(item), plan.vector),
+        )

@@ -1,0 +1,1 @@
+"""The toolkit, the GPU and the emulator: compiles and runs any CUDA source."""

@@ -1,0 +1,48 @@
+"""Every difference between TVM 0.27 and TVM 0.19 that shared code meets."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..cuda.toolkit import preload_cudart
+from ..support.errors import MissingPartError
+
+preload_cudart()
+import tvm  # noqa: E402
+
+HAS_S_TIR = hasattr(tvm, "s_tir")
+tir: Any = getattr(tvm, "tirx", None) or tvm.tir
+
+
+def require_current(feature: str) -> None:
+    if not HAS_S_TIR:
+        raise MissingPartError(f"{feature} needs TVM 0.27, but TVM {tvm.__version__} is installed.")
+
+
+def require_relay(feature: str) -> None:
+    if not hasattr(tvm.te, "create_schedule"):
+        raise MissingPartError(f"{feature} needs TVM 0.19, but TVM {tvm.__version__} is installed.")
+
+
+def largest(value: float, dtype: str) -> Any:
+    """`value`, which is plus or minus the largest number of `dtype`."""
+    if HAS_S_TIR:
+        return tir.const(value, dtype)
+    # TVM 0.19 prints constants with seven digits, which falls short of it.
+    return tir.nextafter(tir.const(math.copysign(math.inf, value), dtype), tir.const(0, dtype))
+
+
+def count(extent: Any, dtype: str) -> Any:
+    """`extent` as a float that can be divided by."""
+    if HAS_S_TIR or dtype != "float64" or not getattr(extent, "value", 0):
+        return extent.astype(dtype)
+    # Hidden from TVM 0.19, which would multiply by seven digits of a constant's reciprocal.
+    millions, rest = (tir.const(part, dtype) for part in divmod(extent.value, 10**6))
+    return tir.nextafter(millions, millions) * 1e6 + rest
+
+
+def dtype_of(expression: Any) -> str:
+    """The scalar type of a TE expression."""
+    expression = tvm.runtime.convert(expression)
+    return str(expression.ty.dtype if HAS_S_TIR else expression.dtype)

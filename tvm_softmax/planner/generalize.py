@@ -1,0 +1,69 @@
+"""Turns sizes into run-time arguments, so that one compiled kernel serves many shapes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..workload.sizes import Size, common_divisor, evaluate
+from ..workload.workload import Operand, Workload, symbol
+from .plan import Plan, can_peel
+
+# Up to here an axis is a number of classes or channels, which seldom changes, and whose padding
+# the compiler can drop. Beyond, it is often a sequence length that grows with each call.
+LONGEST_FIXED_AXIS = 128
+
+
+def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]]:
+    """A workload with symbolic sizes on which `plan` makes the same accesses, and their values."""
+    values: dict[str, int] = {}
+
+    def unknown(size: Size, divisor: int) -> Size:
+        name = f"n{len(values)}"
+        values[name] = evaluate(size, {}) // divisor
+        return symbol(name, divisor)
+
+    extents: list[Size] = []
+    for dim, extent in enumerate(workload.extents):
+        if _stays_fixed(workload, plan, dim):
+            extents.append(extent)
+        else:
+            extents.append(unknown(extent, _divisor_to_keep(workload, plan, dim)))
+
+    def general(operand: Operand) -> Operand:
+        strides = list(operand.strides)
+        # The stride that the next dimension has if it leaves no gap: as it is, and as a symbol.
+        dense: Size = 1
+        dense_symbol: Size = 1
+        for dim in reversed(range(len(strides))):
+            stride = operand.strides[dim]
+            if stride == 0:
+                continue
+            if stride == dense:
+                strides[dim] = dense_symbol
+            else:
+                strides[dim] = unknown(stride, common_divisor(plan.vector, stride))
+            dense, dense_symbol = stride * workload.extents[dim], strides[dim] * extents[dim]
+        return replace(operand, strides=tuple(strides))
+
+    inputs, output = tuple(map(general, workload.inputs)), general(workload.output)
+    return replace(workload, extents=tuple(extents), inputs=inputs, output=output), values
+
+
+def _stays_fixed(workload: Workload, plan: Plan, dim: int) -> bool:
+    if plan.family == "short-rows":
+        return dim >= workload.reduced_dims[0]
+    if workload.is_spatial and dim == len(workload.extents) - 1:
+        # A known stride puts each load's offset in the instruction, which saves up to 60 registers.
+        return True
+    if workload.reduced[dim]:
+        # Each load would divide by the extent of a reduced dimension other than the first.
+        divides = dim != workload.reduced_dims[0]
+        return divides or evaluate(workload.length, {}) <= LONGEST_FIXED_AXIS
+    return False
+
+
+def _divisor_to_keep(workload: Workload, plan: Plan, dim: int) -> int:
+    """Only whether the innermost dimension holds whole vectors changes the code."""
+    if dim < len(workload.extents) - 1 or (workload.kind == "map" and can_peel(workload)):
+        return 1
+    return plan.vector if common_divisor(plan.vector, workload.extents[dim]) == plan.vector else 1

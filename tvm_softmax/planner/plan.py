@@ -1,0 +1,264 @@
+"""How a workload is spread over threads and blocks, and what follows from that.
+
+The arithmetic here takes `values` for the symbolic sizes: integers when a kernel is launched, TVM
+expressions when it is generated. Both therefore agree on the grid.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..workload.sizes import Size, Symbolic, ceil_div, common_divisor, evaluate, product
+from ..workload.workload import OPS, VECTOR_BYTES, Operand, Workload
+from . import slices
+
+FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map")
+WARP = 32
+# The name of the split family's partial results.
+WORKSPACE = "partials"
+LARGEST_BLOCK = 1024
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LARGEST_INT32_OFFSET = 3 << 29
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A block is `groups` x `axis_threads` x `position_threads` threads, the last fastest.
+
+    A thread holds `repeat` x `items` vectors: `items` along the reduced axis, for each of `repeat`
+    rows or positions. Vectors lie along the innermost dimension, reduced or not.
+    """
+
+    family: str
+    threads: int
+    vector: int
+    items: int
+    axis_threads: int = 1
+    position_threads: int = 1
+    repeat: int = 1
+    # Blocks that share a row: a cluster, or in the split family ordinary blocks.
+    parts: int = 1
+    # The row does not fit in registers: loop over it, and read it again to normalise.
+    streamed: bool = False
+    # 16-bit values stay two to a register, for a second exponential of each.
+    packed: bool = False
+    # A spatial split writes its results in a third kernel, as runs of aligned vectors.
+    flat: bool = False
+
+    @property
+    def groups(self) -> int:
+        return self.threads // (self.axis_threads * self.position_threads)
+
+    @property
+    def elements(self) -> int:
+        """How many a thread holds of each input."""
+        return self.repeat * self.items * (1 if self.family == "short-rows" else self.vector)
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.family == "split" else self.parts
+
+    def __str__(self) -> str:
+        words = [f"{self.threads} threads"]
+        if self.family != "map":
+            words.append(f"{self.axis_threads} along the axis")
+        if self.position_threads > 1:
+            words.append(f"{self.position_threads} over positions")
+        if self.family == "short-rows":
+            words.append(f"{self.repeat} x {self.items} elements each")
+        else:
+            words.append(f"{self.repeat * self.items} x {self.vector} elements each")
+        if self.parts > 1:
+            words.append(f"{self.parts} blocks a row" + (" as a cluster" * (self.cluster > 1)))
+        words += [word for word in ("streamed", "packed") if getattr(self, word)]
+        if self.flat:
+            words.append("written flat")
+        return f"{self.family}: {', '.join(words)}"
+
+    def _repr_markdown_(self) -> str:
+        return "**{}**:{}".format(*str(self).split(":"))
+
+
+class Case(NamedTuple):
+    """The plan for reductions of at most `limit` elements; None stands for any length."""
+
+    plan: Plan
+    limit: int | None = None
+
+
+class Launch(NamedTuple):
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    cluster: int = 1
+    dynamic_shared_bytes: int = 0
+
+    @classmethod
+    def from_tags(cls, extents: Mapping[str, int]) -> Launch:
+        """From TVM's launch parameters, such as "blockIdx.x"."""
+        grid, block = (
+            (extents.get(f"{tag}.x", 1), extents.get(f"{tag}.y", 1), extents.get(f"{tag}.z", 1))
+            for tag in ("blockIdx", "threadIdx")
+        )
+        shared = next((n for tag, n in extents.items() if tag.endswith("use_dyn_shared_memory")), 0)
+        return cls(grid, block, extents.get("clusterCtaIdx.x", 1), shared)
+
+    def as_dict(self) -> dict[str, list[int]]:
+        cluster = {"cluster": [self.cluster, 1, 1]} if self.cluster > 1 else {}
+        return {"grid": list(self.grid), "block": list(self.block), **cluster}
+
+    def __str__(self) -> str:
+        blocks = math.prod(self.grid)
+        text = f"{blocks:,} block{'s' * (blocks != 1)} of {math.prod(self.block)} threads"
+        return text + (f", in clusters of {self.cluster}" if self.cluster > 1 else "")
+
+    def check(self) -> None:
+        """Refuses what CUDA would."""
+        if any(not 0 < n <= most for n, most in zip(self.grid, _LARGEST_GRID, strict=True)):
+            raise ValueError(f"a grid of {self.grid} blocks is outside CUDA's limits")
+        if not 0 < math.prod(self.block) <= LARGEST_BLOCK:
+            raise ValueError(f"a block of {self.block} threads is outside CUDA's limits")
+
+
+def position_lanes(workload: Workload, plan: Plan) -> int:
+    """How many independent rows one vector crosses."""
+    return plan.vector if workload.is_spatial and plan.family != "short-rows" else 1
+
+
+def chunk(workload: Workload, plan: Plan) -> int:
+    """How many elements of one row a block holds at a time."""
+    along_axis = not workload.is_spatial and plan.family != "short-rows"
+    return plan.axis_threads * plan.items * (plan.vector if along_axis else 1)
+
+
+def steps(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
+    length = evaluate(workload.length, values)
+    if plan.family != "short-rows" and can_peel(workload):
+        # What is left of the last vector is peeled, and is in no chunk.
+        length = length // plan.vector * plan.vector
+    return ceil_div(length, chunk(workload, plan) * plan.parts)
+
+
+def position_tiles(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
+    """Into how many pieces the innermost dimension of a spatial workload is cut."""
+    tile = plan.position_threads * plan.repeat * plan.vector
+    return ceil_div(evaluate(workload.extents[-1], values), tile)
+
+
+def slices_per_block(workload: Workload, plan: Plan) -> int:
+    """How many (axis x inner) slices a short-rows block takes: they must make whole vectors."""
+    inner = evaluate(workload.inner, {})
+    multiple = plan.vector // common_divisor(plan.vector, workload.length * inner)
+    return plan.groups * plan.repeat // inner // multiple * multiple
+
+
+def staged_elements(workload: Workload, plan: Plan) -> int:
+    """Shared memory for one operand of a short-rows block, with a row for its idle threads too."""
+    inner = evaluate(workload.inner, {})
+    return ceil_div(plan.groups * plan.repeat, inner) * inner * evaluate(workload.length, {})
+
+
+def row_blocks(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
+    """How many blocks there are, counting those that share a row as one."""
+    rows = evaluate(workload.rows, values)
+    if plan.family == "map":
+        return ceil_div(rows, plan.threads * plan.items * plan.vector)
+    if plan.family == "short-rows":
+        return ceil_div(rows, slices_per_block(workload, plan) * evaluate(workload.inner, {}))
+    if workload.is_spatial:
+        outer = evaluate(product(workload.extents[d] for d in workload.kept_dims[:-1]), values)
+        return ceil_div(outer * position_tiles(workload, plan, values), plan.groups)
+    return ceil_div(rows, plan.groups * plan.repeat)
+
+
+def grids(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> list[Any]:
+    """The number of blocks of each kernel."""
+    blocks = row_blocks(workload, plan, values)
+    if plan.family != "split":
+        return [blocks * plan.parts]
+    if plan.flat:
+        count = evaluate(slices.as_rows(workload).rows, values)
+        return [blocks * plan.parts, blocks, count * slices.blocks_for_each(workload, values)]
+    return [blocks * plan.parts, blocks if workload.kind == "reduce" else blocks * plan.parts]
+
+
+def block_sizes(plan: Plan) -> tuple[int, ...]:
+    return plan.threads, plan.threads, slices.THREADS
+
+
+def launches(workload: Workload, plan: Plan, values: Mapping[str, int]) -> list[Launch]:
+    kernels = zip(grids(workload, plan, values), block_sizes(plan), strict=False)
+    return [Launch((blocks, 1, 1), (n, 1, 1), plan.cluster) for blocks, n in kernels if blocks]
+
+
+def workspace_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
+    """The split family's partial totals, in the compute type. A flat plan's whole ones follow."""
+    whole = evaluate(workload.rows, values) * OPS[workload.op].totals if plan.flat else 0
+    return partial_elements(workload, plan, values) + whole
+
+
+def partial_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
+    if plan.family != "split":
+        return 0
+    rows = plan.groups * plan.repeat * plan.position_threads * position_lanes(workload, plan)
+    return row_blocks(workload, plan, values) * (plan.parts * rows * OPS[workload.op].totals)
+
+
+def anchor(workload: Workload) -> Operand:
+    """The operand whose 16-byte boundaries the vectors follow."""
+    return workload.arrays[0] if workload.kind == "reduce" else workload.output
+
+
+def can_peel(workload: Workload) -> bool:
+    """Whether the ends of a row can go element by element, which leaves aligned vectors between."""
+    if workload.kind == "map":
+        return len(workload.extents) == 1
+    return workload.reduced_dims == [len(workload.extents) - 1]
+
+
+def is_peeled(workload: Workload, plan: Plan) -> bool:
+    sizes = [workload.extents[-1]]
+    if anchor(workload).strides[-1] == 1:
+        sizes += [anchor(workload).offset, *anchor(workload).strides[:-1]]
+    return can_peel(workload) and common_divisor(plan.vector, *sizes) < plan.vector
+
+
+def straddles(workload: Workload, unit: int) -> bool:
+    """Whether a spatial softmax's tiles may start inside a `unit` of that many bytes."""
+    if workload.kind != "normalize" or not workload.is_spatial:
+        return False
+    output = workload.output
+    whole = unit // output.itemsize
+    return common_divisor(whole, output.offset, *output.strides[:-1]) < whole
+
+
+def access_width(workload: Workload, plan: Plan, operand: Operand) -> int:
+    """How many elements of `operand` one aligned load or store moves."""
+    if operand.strides[-1] != 1:
+        return 1
+    starts: list[Size] = [operand.offset, *operand.strides[:-1]]
+    if is_peeled(workload, plan) and anchor(workload).strides[-1] == 1:
+        anchored = [anchor(workload).offset, *anchor(workload).strides[:-1]]
+        starts = [_gap(*pair) for pair in zip(starts, anchored, strict=True)]
+    return common_divisor(plan.vector, VECTOR_BYTES // operand.itemsize, *starts)
+
+
+def _gap(first: Size, second: Size) -> int:
+    """A number that the difference of two sizes is a multiple of."""
+    if isinstance(first, Symbolic) or isinstance(second, Symbolic):
+        return 0 if first == second else common_divisor(first, second)
+    return first - second
+
+
+def index_dtype(workload: Workload) -> str:
+    """32 bits wherever every offset fits, with room for the threads that overhang the end."""
+    if workload.symbols:
+        return "int64"
+    extents = [evaluate(extent, {}) for extent in workload.extents]
+    reach = [evaluate(workload.rows, {}) * max(evaluate(workload.length, {}), 1)]
+    for array in workload.arrays:
+        strides = (abs(evaluate(stride, {})) for stride in array.strides)
+        reach.append(sum((extent - 1) * s for extent, s in zip(extents, strides, strict=True)))
+    return "int32" if max(reach) <= _LARGEST_INT32_OFFSET else "int64"

@@ -1,0 +1,52 @@
+"""A spatial softmax's (axis x inner) slices as runs of memory, which a flat plan writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..workload.sizes import ceil_div, ceil_power_of_two, evaluate, product
+from ..workload.workload import VECTOR_BYTES, Operand, Workload
+
+THREADS, ITEMS = 256, 4
+
+
+def are_runs(workload: Workload) -> bool:
+    """Whether every array either steps evenly through a slice or is the same all over it."""
+    inner, last = workload.extents[-1], len(workload.extents) - 1
+    if workload.kind != "normalize" or workload.reduced_dims != [last - 1]:
+        return False
+    even = all(array.strides[-2] == array.strides[-1] * inner for array in workload.arrays)
+    return even and isinstance(inner, int) and inner > 0 and workload.output.strides[-1] == 1
+
+
+def as_rows(workload: Workload) -> Workload:
+    def merged(operand: Operand) -> Operand:
+        return replace(operand, strides=operand.strides[:-2] + operand.strides[-1:])
+
+    return replace(
+        workload,
+        extents=(*workload.extents[:-2], product(workload.extents[-2:])),
+        reduced=workload.reduced[:-1],
+        inputs=tuple(map(merged, workload.inputs)),
+        output=merged(workload.output),
+    )
+
+
+def vector(workload: Workload) -> int:
+    return VECTOR_BYTES // max(array.itemsize for array in workload.arrays)
+
+
+def period(workload: Workload) -> int:
+    """How many vectors apart a thread's items are: its lanes then stay on the same positions."""
+    inner: int = evaluate(workload.extents[-1], {})
+    least = inner // math.gcd(inner, vector(workload))
+    return least * ceil_power_of_two(ceil_div(THREADS, least))
+
+
+def blocks_for_each(workload: Workload, values: Mapping[str, Any]) -> Any:
+    elements = evaluate(product(workload.extents[-2:]), values)
+    bands = ceil_div(elements, vector(workload) * ITEMS * period(workload))
+    return ceil_div(bands * period(workload), THREADS)

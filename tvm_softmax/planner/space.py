@@ -1,0 +1,218 @@
+"""Which plans are right for a workload, and the space of them that the tuners search."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..support.dtypes import ITEMSIZE
+from ..workload.sizes import ceil_div, ceil_power_of_two, common_divisor, evaluate
+from ..workload.workload import OPS, VECTOR_BYTES, Workload
+from . import plan as geometry
+from . import slices
+from .devices import Device
+from .plan import LARGEST_BLOCK, WARP, Plan
+from .registers import REGISTERS_PER_BLOCK, data_registers
+
+_REGISTERS_PER_THREAD = 255
+# What a thread needs beside its data: addresses, predicates and totals.
+_SPARE_REGISTERS = 32
+_SHARED_BYTES = 48 << 10
+# Longer serial sums could drift past the promised accuracy.
+MOST_STEPS = 256
+MOST_PARTIALS_PER_THREAD = 32
+_WORTH_PACKING = 32
+
+
+def widest_vector(workload: Workload, through_shared: bool = False) -> int:
+    """The most elements that a thread can take as one vector."""
+    anchor = geometry.anchor(workload)
+    moving = [anchor, *(array for array in workload.arrays[:-1] if array.strides[-1] == 1)]
+    vector = VECTOR_BYTES // max(2, *(array.itemsize for array in moving))
+    if through_shared:
+        return vector
+    if anchor.strides[-1] != 1:
+        return 1
+    if geometry.can_peel(workload):
+        return vector
+    return common_divisor(vector, workload.extents[-1], anchor.offset, *anchor.strides[:-1])
+
+
+def can_pack(workload: Workload, vector: int) -> bool:
+    """Whether a softmax's inputs all arrive two to a register."""
+    sixteen_bit = all(array.itemsize == 2 for array in workload.arrays[:-1])
+    return workload.kind == "normalize" and sixteen_bit and vector > 1
+
+
+def can_stage(workload: Workload) -> bool:
+    """Whether a run of whole rows is a run of memory."""
+    if workload.kind == "map" or not workload.is_dense(workload.arrays[0]):
+        return False
+    dims = workload.reduced_dims
+    sizes_known = all(isinstance(size, int) and size for size in workload.extents[dims[0] :])
+    return sizes_known and dims[-1] - dims[0] < len(dims)
+
+
+def family_of(workload: Workload, parts: int, streamed: bool) -> str:
+    """The family of a one-kernel plan that reads global memory directly."""
+    if workload.is_spatial:
+        return "spatial"
+    return "long-rows" if parts > 1 or (streamed and workload.kind != "reduce") else "rows"
+
+
+def verify(workload: Workload, device: Device, plan: Plan) -> str | None:
+    """Why `plan` cannot run a workload of known sizes, or None if it can."""
+    powers = plan.threads, plan.vector, plan.axis_threads, plan.position_threads, plan.parts
+    if min(plan.items, plan.repeat, *powers) < 1 or any(n & (n - 1) for n in powers):
+        return "its thread counts, vector and parts must be powers of two"
+    if not WARP <= plan.threads <= LARGEST_BLOCK or plan.groups < 1:
+        return "its threads do not make a block"
+    if plan.family not in _families(workload, plan):
+        return f"the {plan.family} family does not fit this workload"
+    staged = plan.family == "short-rows"
+    if plan.vector > widest_vector(workload, staged):
+        return "its vector is wider than the arrays' alignment allows"
+    if plan.position_threads > (WARP if workload.is_spatial and not staged else 1):
+        return "it has too many threads over positions"
+    if plan.cluster > device.largest_cluster:
+        return f"{device.arch} has no cluster of {plan.cluster} blocks"
+    if plan.packed and (staged or plan.streamed or not can_pack(workload, plan.vector)):
+        return "it has nothing to pack"
+    if plan.flat and not (plan.family == "split" and slices.are_runs(workload)):
+        return "its results cannot be written flat"
+    budget = min(_REGISTERS_PER_THREAD, REGISTERS_PER_BLOCK // plan.threads) - _SPARE_REGISTERS
+    if data_registers(workload, plan) > budget:
+        return "it needs too many registers"
+    if plan.family == "map":
+        return None
+    if not plan.streamed and geometry.steps(workload, plan, {}) > 1:
+        return "it does not hold a whole row"
+    if staged and not geometry.slices_per_block(workload, plan):
+        return "its block holds no run of whole vectors"
+    if plan.parts > MOST_PARTIALS_PER_THREAD * plan.axis_threads:
+        return "it has too many partial results for a thread to combine"
+    return (
+        "it needs too much shared memory" if _shared_bytes(workload, plan) > _SHARED_BYTES else None
+    )
+
+
+def _families(workload: Workload, plan: Plan) -> list[str]:
+    simple = plan.parts == 1 and not plan.streamed
+    if workload.kind == "map":
+        return ["map"] if simple and plan.repeat == 1 and plan.groups == 1 else []
+    families = [family_of(workload, plan.parts, plan.streamed)]
+    if plan.streamed and plan.parts > 1:
+        families.append("split")
+    if simple and can_stage(workload):
+        families.append("short-rows")
+    return families
+
+
+def _shared_bytes(workload: Workload, plan: Plan) -> int:
+    rows = plan.groups * plan.repeat * plan.position_threads
+    rows *= geometry.position_lanes(workload, plan)
+    warps = plan.axis_threads * plan.position_threads // WARP
+    elements = rows * OPS[workload.op].totals * (warps * (warps > 1) + 2 * (plan.cluster > 1))
+    if plan.family == "short-rows":
+        staged = sum(map(workload.is_dense, workload.arrays[:-1]))
+        elements += staged * geometry.staged_elements(workload, plan)
+    # With room for the alignment of each buffer.
+    return elements * ITEMSIZE[workload.compute_dtype] + 512
+
+
+def items_for(workload: Workload, length: int, vector: int, axis_threads: int) -> int:
+    """How many vectors each of `axis_threads` needs in order to hold `length` elements."""
+    vectors = length if workload.is_spatial else length // vector
+    return max(ceil_div(vectors, axis_threads), 1)
+
+
+def _powers(lowest: int, highest: int) -> list[int]:
+    return [1 << n for n in range(lowest.bit_length() - 1, highest.bit_length())]
+
+
+def candidates(workload: Workload, device: Device) -> list[Plan]:
+    """Every plan worth measuring for a workload of known sizes, across families."""
+    if workload.kind == "map":
+        vector = widest_vector(workload)
+        sizes = itertools.product(_powers(64, LARGEST_BLOCK), (1, 2, 4, 8))
+        plans: Iterator[Plan] = (Plan("map", threads, vector, n, threads) for threads, n in sizes)
+    else:
+        plans = itertools.chain(_staged_plans(workload), _direct_plans(workload, device))
+        plans = (variant for plan in plans for variant in _variants(plan))
+    return [plan for plan in plans if verify(workload, device, plan) is None]
+
+
+def _variants(plan: Plan) -> Iterator[Plan]:
+    yield plan
+    if plan.family == "split":
+        yield replace(plan, flat=True)
+    elif plan.elements > _WORTH_PACKING:
+        yield replace(plan, packed=True)
+
+
+def _staged_plans(workload: Workload) -> Iterator[Plan]:
+    if not can_stage(workload):
+        return
+    length, vector = evaluate(workload.length, {}), widest_vector(workload, True)
+    for threads, along, repeat in itertools.product(
+        _powers(64, 256), _powers(1, 32), _powers(1, 16)
+    ):
+        items = ceil_div(length, along)
+        if along <= length and 4 <= items * repeat <= 64:
+            yield Plan("short-rows", threads, vector, items, along, repeat=repeat)
+
+
+def _direct_plans(workload: Workload, device: Device) -> Iterator[Plan]:
+    length, widest = evaluate(workload.length, {}), widest_vector(workload)
+    vectors, positions = [widest], [1]
+    if workload.is_spatial:
+        vectors = _powers(max(widest // 4, 1), widest)
+        positions = _powers(1, WARP)
+    layouts = itertools.product(_powers(64, LARGEST_BLOCK), vectors, positions, _powers(1, 4))
+    for threads, vector, across, repeat in layouts:
+        if workload.is_spatial and not _suits_positions(workload, vector, across, repeat):
+            continue
+        for along in _powers(1, threads // across):
+            base = Plan("", threads, vector, 0, along, across, repeat)
+            yield from _row_plans(workload, device, base, length)
+
+
+def _suits_positions(workload: Workload, vector: int, across: int, repeat: int) -> bool:
+    """Whether a tile reads whole sectors and is not mostly padding."""
+    inner = ceil_power_of_two(evaluate(workload.extents[-1], {}))
+    itemsize = geometry.anchor(workload).itemsize
+    whole_sectors = min(32 // itemsize, inner) <= across * vector
+    return whole_sectors and across * vector * repeat <= inner and repeat * vector <= 8
+
+
+def _row_plans(workload: Workload, device: Device, base: Plan, length: int) -> Iterator[Plan]:
+    def made(items: int, parts: int, streamed: bool, family: str = "") -> Plan:
+        family = family or family_of(workload, parts, streamed)
+        return replace(base, family=family, items=items, parts=parts, streamed=streamed)
+
+    whole = items_for(workload, length, base.vector, base.axis_threads)
+    half_idle = base.axis_threads >= 2 * items_for(workload, length, base.vector, 1)
+    alone = base.groups == 1
+    if (
+        not half_idle
+        and (base.threads <= 256 or alone)
+        and (base.repeat == 1 or workload.is_spatial or whole <= 2)
+    ):
+        yield made(whole, 1, False)
+    if not alone or (base.repeat > 1 and not workload.is_spatial):
+        return
+    clusters = _powers(1, min(device.largest_cluster, whole))
+    yield from (made(ceil_div(whole, parts), parts, False) for parts in clusters[1:])
+    blocks = geometry.row_blocks(workload, base, {})
+    for items in (4, 8):
+        steps = whole // items
+        for parts in _powers(1, steps):
+            if steps > MOST_STEPS * parts or (
+                parts > 1 and blocks * parts > 64 * device.multiprocessors
+            ):
+                continue
+            if parts <= device.largest_cluster and steps > parts:
+                yield made(items, parts, True)
+            if parts > 1:
+                yield made(items, parts, True, "split")

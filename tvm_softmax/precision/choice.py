@@ -1,0 +1,123 @@
+"""Chooses float16 or float32 for each op of a model, by the lists and by what flows through it.
+
+Relax and Relay each describe a function as `Value`s, and carry out the choice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from . import lists as precision
+from . import magnitudes
+from .lists import BLACK, GRAY, UNLISTED, WHITE
+from .magnitudes import Range
+
+HALF, SINGLE = "float16", "float32"
+# The operand in which each op tells 1e-12 from 0.
+_MAGNIFIED = dict.fromkeys(["log", "log2", "log10", "sqrt", "rsqrt", "power"], 0) | {"divide": -1}
+
+
+@dataclass(eq=False)
+class Value:
+    """An input, a constant, or the result of `op` on the `operands` that hold floats."""
+
+    # As the model has it. Empty for what is no tensor.
+    dtype: str
+    op: str = ""
+    operands: Sequence[Value] = field(default=(), repr=False)
+    # Known beforehand only of constants.
+    range: Range | None = None
+    # Its op cannot change types, whatever list it is on.
+    fixed: bool = False
+
+
+def constant(numbers: object, dtype: str = "") -> Value:
+    return Value(dtype, range=magnitudes.of_numbers(numbers))
+
+
+def holds_floats(dtype: str) -> bool:
+    return "float" in dtype
+
+
+class Chooser:
+    """`known` names the installed TVM's ops. Those on no list run in `unlisted`, if it is given."""
+
+    def __init__(self, lists: precision.Lists, known: Collection[str], unlisted: str = "") -> None:
+        self._defaults = precision.colours(None, known)
+        self._users = precision.changes(lists, known)
+        self._unlisted = unlisted
+
+    def _colour(self, op: str) -> str:
+        return self._users.get(op, self._defaults.get(op, UNLISTED))
+
+    def accumulates(self, op: str) -> bool:
+        """Whether the op, if it can, should sum in float32 whatever it reads."""
+        return WHITE in (self._colour(op), self._defaults.get(op))
+
+    def types(self, values: Sequence[Value]) -> dict[Value, str]:
+        """The type to run in, for ops that do not simply keep the model's.
+
+        Each of `values` comes after those of its operands that are results of ops.
+        """
+        magnified = self._magnified(values)
+        ranges: dict[Value, Range] = {}
+        chosen: dict[Value, str] = {}
+        for value in values:
+            # One object for each operand, by which a square is told from any other product.
+            operands = [ranges.setdefault(each, _initial_range(each)) for each in value.operands]
+            gives_floats = not value.dtype or holds_floats(value.dtype)
+            result = magnitudes.of_result(value.op, operands if gives_floats else [])
+            follows = any(chosen.get(each, each.dtype) == HALF for each in value.operands)
+            if dtype := self._type(value, operands, result, follows, value in magnified):
+                chosen[value] = dtype
+            is_vouched_for = not dtype or value.op in self._users
+            if is_vouched_for and (dtype or value.dtype) == HALF and result.overflows:
+                result = magnitudes.ORDINARY
+            ranges[value] = replace(result)
+        return chosen
+
+    def _type(
+        self, value: Value, operands: list[Range], result: Range, follows: bool, magnified: bool
+    ) -> str:
+        dtypes = {each.dtype for each in value.operands if holds_floats(each.dtype)}
+        if value.fixed or not dtypes or not dtypes <= {HALF, SINGLE}:
+            return ""
+        colour = self._colour(value.op)
+        if colour == UNLISTED:
+            return self._unlisted
+        if colour == BLACK or (colour == GRAY and not follows):
+            return SINGLE
+        if value.op in self._users:
+            narrow = not any(each.range and _is_too_large(each.range) for each in value.operands)
+        elif colour == WHITE:
+            narrow = all(each.fits for each in operands)
+        else:
+            narrow = not magnified and all(each.fits_with_room for each in (*operands, result))
+        return HALF if narrow else SINGLE
+
+    def _magnified(self, values: Sequence[Value]) -> set[Value]:
+        """What reaches a divisor, a root or a logarithm, back to the product before it."""
+        found: set[Value] = set()
+        for value in reversed(values):
+            if value in found and self._colour(value.op) != WHITE:
+                found.update(value.operands)
+            elif value.op in _MAGNIFIED and value.operands:
+                found.add(value.operands[_MAGNIFIED[value.op]])
+        return found
+
+
+def _initial_range(value: Value) -> Range:
+    return value.range or Range(guessed=value.dtype != HALF)
+
+
+def _is_too_large(constant: Range) -> bool:
+    """Infinity is not: float16 has it."""
+    return constant.overflows and constant.size < float("inf")
+
+
+def operands_of(op: str, arguments: Iterable[Value]) -> list[Value]:
+    """Without indices, shapes and conditions, whose sizes say nothing of the result's."""
+    if op in ("astype", "cast"):
+        return [Value("", range=magnitudes.TRUTH) if a.dtype == "bool" else a for a in arguments]
+    return [each for each in arguments if not each.dtype or holds_floats(each.dtype)]

@@ -1,0 +1,1 @@
+"""Says why a model's kernels are slow."""

@@ -1,0 +1,160 @@
+"""From an ONNX file to a Relax module, with one clear line for whatever is wrong with it."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ...support.errors import import_optional
+from ...support.files import PathLike
+
+Shapes = Mapping[str, Sequence[int]]
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_SUM_OF_NAMES = re.compile(r"\w+(\s*\+\s*\w+)+", re.ASCII)
+
+
+def first_line(error: BaseException) -> str:
+    text = next(filter(str.strip, str(error).splitlines()), type(error).__name__)
+    return text.strip()[:300]
+
+
+def identifier(prefix: str, name: str) -> str:
+    """Names reach the CUDA source, where they must be neither code nor a keyword."""
+    return f"{prefix}_" + re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_")[:40]
+
+
+def load(path: PathLike) -> tuple[Any, list[Path]]:
+    """The model with its weights, and the files that it came from."""
+    onnx = import_optional("onnx", "onnx", "Reading a model")
+    from google.protobuf.message import DecodeError
+
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise ValueError(
+            f"the model {path} " + ("is not a file" if path.exists() else "is missing")
+        )
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ValueError(f"{path} is over 2 GiB, so it is not an ONNX model")
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise ValueError(f"{path} is damaged, or is not an ONNX model") from error
+    if not model.graph.output or not model.opset_import:
+        raise ValueError(
+            f"{path} is damaged, or is not an ONNX model: it lacks outputs or an opset"
+        )
+    helper = onnx.external_data_helper
+    external = filter(helper.uses_external_data, helper._get_all_tensors(model))
+    try:
+        weights = {path.parent / helper.ExternalDataInfo(tensor).location for tensor in external}
+        helper.load_external_data_for_model(model, str(path.parent))
+    except (onnx.checker.ValidationError, ValueError, OSError) as error:
+        raise ValueError(f"cannot read the weights of {path}: {first_line(error)}") from error
+    return model, [path, *weights]
+
+
+def inputs_of(model: Any) -> list[Any]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def _declared(value: Any) -> list[int | str] | None:
+    """An input's sizes, with a name for each open one."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param.strip("?") or f"{value.name}[{index}]"
+        for index, dim in enumerate(value.type.tensor_type.shape.dim)
+    ]
+
+
+def input_sizes(model: Any, given: Shapes | None) -> dict[str, list[int | str]]:
+    """Every input's shape. Fixing a named size in one input fixes it in all."""
+    declared = {value.name: _declared(value) for value in inputs_of(model)}
+    fixed: dict[int | str, int] = {}
+    for name, shape in (given or {}).items():
+        name = next(iter(declared)) if name == "" and len(declared) == 1 else name
+        if name not in declared:
+            problem = (
+                f"the model has no input {name!r}" if name else "a shape needs its input's name"
+            )
+            raise ValueError(f"{problem}; the inputs are {', '.join(map(repr, declared))}")
+        if not all(isinstance(size, int) and size >= 0 for size in shape):
+            raise ValueError(f"the shape of input {name!r} must be whole numbers, not {shape!r}")
+        own = declared[name] = [*shape] if declared[name] is None else declared[name]
+        assert own is not None
+        wanted = [
+            size if isinstance(size, int) else fixed.setdefault(size, new)
+            for size, new in zip(own, shape, strict=False)
+        ]
+        if len(own) != len(shape) or wanted != list(shape):
+            clash = "".join(f", where {s} is {fixed[s]}" for s in own if s in fixed)
+            raise ValueError(f"input {name!r} has the shape {own}{clash}, not {list(shape)}")
+    shapes = {}
+    for name, sizes in declared.items():
+        if sizes is None:
+            raise ValueError(f"the model does not say the rank of input {name!r}: give its shape")
+        shapes[name] = [fixed.get(size, size) for size in sizes]
+    return shapes
+
+
+def with_batch_of_one(shapes: Mapping[str, Sequence[int | str]]) -> dict[str, list[int | str]]:
+    """Takes an open first size for 1. No other size can be guessed."""
+    batches = {shape[0] for shape in shapes.values() if shape and isinstance(shape[0], str)}
+    for name, shape in shapes.items():
+        if any(isinstance(size, str) and size not in batches for size in shape):
+            raise ValueError(f"input {name!r} has open sizes, {shape}: give --input-shape")
+    for batch in sorted(batches):
+        logging.getLogger("tvm_softmax").warning("Taking %s as 1; --input-shape sets it.", batch)
+    return {name: [1 if s in batches else s for s in shape] for name, shape in shapes.items()}
+
+
+def _symbolic(shapes: Mapping[str, Sequence[int | str]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(s for shape in shapes.values() for s in shape if isinstance(s, str))
+    variables = {name: tirx.Var(identifier("size", name), "int64") for name in names}
+
+    def extent(size: int | str) -> Any:
+        if isinstance(size, int):
+            return size
+        # As in "past + sequence", the length of a language model's mask.
+        summands = [word.strip() for word in size.split("+")]
+        if _SUM_OF_NAMES.fullmatch(size) and all(w in names or w.isdecimal() for w in summands):
+            return sum(variables[w] if w in names else int(w) for w in summands)
+        return variables[size]
+
+    return {name: [extent(size) for size in shape] for name, shape in shapes.items()}
+
+
+def convert(
+    model: Any, shapes: Mapping[str, Sequence[int | str]], softmax_axis: str | None = None
+) -> tvm.IRModule:
+    from .nodes import Importer
+
+    if softmax_axis not in (None, "opset", "single"):
+        raise ValueError(f"softmax_axis must be 'opset' or 'single', not {softmax_axis!r}")
+    foreign = [node for node in model.graph.node if node.domain not in _DEFAULT_DOMAINS]
+    opset = next((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAINS), 1)
+    importer = Importer(_symbolic(shapes), softmax_axis)
+    importer.check(model.graph, foreign)
+    return importer.convert(model.graph, opset)
+
+
+def from_onnx(
+    path: PathLike, input_shapes: Shapes | None = None, *, softmax_axis: str | None = None
+) -> tvm.IRModule:
+    """The model in an ONNX file, with its weights as constants.
+
+    `input_shapes` fixes sizes that the model leaves open; the rest stay symbolic. Below opset 13 a
+    softmax covers all axes from `axis` on: `softmax_axis="single"` reads it as that axis alone, and
+    `"opset"` silences the warning that the two readings differ.
+    """
+    model, _ = load(path)
+    return convert(model, input_sizes(model, input_shapes), softmax_axis)

@@ -1,0 +1,138 @@
+"""Generated source, cached, and bound to the sizes of one call."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import importlib.metadata
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..cuda import emulator, gpu, toolkit
+from ..cuda.signatures import signatures
+from ..planner import plan as geometry
+from ..planner.generalize import generalize
+from ..planner.plan import WORKSPACE, Case, Plan
+from ..support import cache as disk
+from ..support.dtypes import ITEMSIZE
+from ..workload.sizes import evaluate
+from ..workload.workload import Workload
+
+_Picker = Callable[[Sequence[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything that decides the generated code."""
+
+    workload: Workload
+    cases: tuple[Case, ...]
+    index_dtype: str
+    arch: str
+    # A form other than the operator's own. A dataclass's repr must identify it.
+    form: Any = None
+
+    @property
+    def source(self) -> str:
+        return _source(self)
+
+
+@cache
+def generator_version() -> tuple[object, ...]:
+    """Identifies this package's code and TVM's, without the cost of importing TVM."""
+    package = Path(__file__).parents[1]
+    folders = ("support", "workload", "planner", "ops", "codegen", "api")
+    files = [path for folder in folders for path in (package / folder).glob("*.py")]
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
+    try:
+        return code, importlib.metadata.version("apache-tvm")
+    except importlib.metadata.PackageNotFoundError:  # Built from source.
+        from ..ops.compat import tvm
+
+        return code, tvm.__version__, tvm.__file__
+
+
+@lru_cache(maxsize=2048)
+def _source(program: Program) -> str:
+    def generate() -> bytes:
+        from ..codegen.lowering import cuda_source, flat_function
+
+        function = flat_function(program.workload, program.cases, program.index_dtype, program.form)
+        return cuda_source(function, program.arch).encode()
+
+    if program.form is not None and not is_dataclass(program.form):
+        return generate().decode()  # A function's repr says nothing of its code.
+    return disk.fetch("source", (program, generator_version()), generate).decode()
+
+
+class BoundProgram:
+    """A program with its sizes known. It runs on `values`: a pointer or number for each input of
+    the workload, the output's pointer, and the workspace's."""
+
+    def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
+        workload = program.workload
+        self.program = program
+        length, skipped = evaluate(workload.length, sizes), 0
+        for self.plan, limit in program.cases:
+            if limit is None or length <= limit:
+                break
+            skipped += len(geometry.grids(workload, self.plan, sizes))
+        self.launches = geometry.launches(workload, self.plan, sizes)
+        elements = geometry.workspace_elements(workload, self.plan, sizes)
+        self.workspace_bytes = elements * ITEMSIZE[workload.compute_dtype]
+        self._first_kernel = skipped
+        self._sizes = tuple(sizes.values())
+        operands = (*workload.inputs, workload.output)
+        self._names = [o.name if o.by_value else f"{o.name}_ptr" for o in operands]
+        self._names += [f"{WORKSPACE}_ptr", *sizes]
+        # Kernels index from the 16-byte boundary below each array.
+        self._rewind = [operand.offset * operand.itemsize for operand in operands] + [0]
+        self._rewinds = any(self._rewind)
+        self._launchers: dict[int, list[tuple[gpu.Launcher, _Picker]]] = {}
+
+    def _kernels(self) -> list[tuple[str, geometry.Launch, _Picker]]:
+        """Each kernel's name and launch, and what picks its arguments out of `_arguments`."""
+        kernels: list[tuple[str, geometry.Launch, _Picker]] = []
+        for index, launch in enumerate(self.launches, self._first_kernel):
+            name = f"{self.program.workload.op}_kernel" + (f"_{index}" if index else "")
+            parameters = signatures(self.program.source)[name].names
+            places = [self._names.index(each) for each in parameters]
+            # With one place, itemgetter would give a bare value.
+            which = places if len(places) > 1 else [slice(places[0], places[0] + 1)]
+            kernels.append((name, launch, operator.itemgetter(*which)))
+        return kernels
+
+    def _arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return *(map(operator.sub, values, self._rewind) if self._rewinds else values), *self._sizes
+
+    def run_on_gpu(self, index: int, values: Sequence[Any], stream: int) -> None:
+        if index not in self._launchers:
+            toolkit.require(self.program.arch)
+            self._launchers[index] = [
+                (gpu.get(index).launcher(self.program.source, name, launch, waits=True), pick)
+                for name, launch, pick in self._kernels()
+            ]
+        arguments = self._arguments(values)
+        for start, pick in self._launchers[index]:
+            start(pick(arguments), stream)
+
+    def run_on_emulator(self, values: Sequence[Any], memory: Sequence[tuple[int, int]]) -> None:
+        """As `run_on_gpu`, except that it makes its own workspace, which `values` leaves out."""
+        workspace = ctypes.create_string_buffer(bytes([emulator.POISON]) * self.workspace_bytes)
+        start = ctypes.addressof(workspace)
+        arguments = self._arguments([*values, start])
+        memory = [*memory, (start, start + self.workspace_bytes)]
+        for name, launch, pick in self._kernels():
+            emulator.run(self.program.source, name, launch, pick(arguments), memory)
+
+
+def bind(workload: Workload, plan: Plan, arch: str, form: Any = None) -> BoundProgram:
+    """The kernels for a workload of known sizes. Other sizes with the same plan share them."""
+    general, sizes = generalize(workload, plan)
+    return BoundProgram(
+        Program(general, (Case(plan),), geometry.index_dtype(workload), arch, form), sizes
+    )

@@ -1,5 +1,0 @@
-"""Plan -> TensorIR. Needs TVM 0.27; `function.prim_func` is the way in."""
-
-from ..compat import require_current
-
-require_current("Compiling a tvm_softmax kernel outside Relay")

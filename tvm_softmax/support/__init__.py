@@ -1,0 +1,1 @@
+"""Errors, files and element types. It knows nothing of kernels."""
