@@ -8,15 +8,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import reference
+from reference import OPS
 
 import tvm_softmax as ts
-from tvm_softmax.measure import reference
+from tvm_softmax.api.operators import definition_of
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.space import verify
 from tvm_softmax.runtime.calls import call
 from tvm_softmax.runtime.programs import bind
 from tvm_softmax.support.dtypes import numpy_dtype
-from tvm_softmax.workload.workload import OPS
 
 # One shape for each way that a row can be reduced: (family, shape, axis).
 WAYS = {
@@ -72,7 +73,8 @@ def run_checked(op, inputs, axis=-1, plan=None, device=None, **options):
         return ran[0][1]
 
     before = {name: np.copy(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
-    assert_right(op, before, call(op, inputs, axis, binder=binder, **options), axis)
+    options |= {} if OPS[op].kind == "map" else {"axis": axis}
+    assert_right(op, before, call(definition_of(op), inputs, binder=binder, **options), axis)
     ((chosen, bound),) = ran
     if bound.launches:
         first, source = bound.launches[0], bound.program.source
@@ -104,3 +106,16 @@ def apply(op, inputs, axis=-1, **options):
     if OPS[op].kind != "map":
         options["axis"] = axis
     return getattr(ts, op)(**inputs, **options)
+
+
+def run_planned(function, *arrays, pick=choose):
+    """What a user's function gives under the plan `pick(workload, device)`, and that plan."""
+    ran = []
+
+    def binder(workload, device):
+        ran.append(pick(workload, device))
+        assert verify(workload, device, ran[0]) is None
+        return bind(workload, ran[0], device.arch)
+
+    inputs = {f"input{index}": array for index, array in enumerate(arrays)}
+    return call(function._definition, inputs, binder=binder), ran[0]

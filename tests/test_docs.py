@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tvm import topi
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,10 +28,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     runpy.run_path("example.py")
 
 
-@pytest.mark.parametrize("module", ["functions", "kernel", "user_function"])
+@pytest.mark.parametrize("module", ["functions", "building", "user_function"])
 def test_docstrings(module):
     outcome = doctest.testmod(
-        importlib.import_module(f"tvm_softmax.{module}"), extraglobs={"np": np}
+        importlib.import_module(f"tvm_softmax.api.{module}"), extraglobs={"np": np, "topi": topi}
     )
     assert (outcome.failed, outcome.attempted > 0) == (0, True)
 

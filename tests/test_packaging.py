@@ -83,7 +83,7 @@ def test_the_cuda_extra_needs_no_toolkit(tmp_path):
 import sys
 sys.modules["torch"] = None
 import tvm_softmax as ts
-from tvm_softmax import toolkit
+from tvm_softmax.cuda import toolkit
 source = ts.build("softmax", (8, 512), dtype="float16", target="sm_80").source
 assert toolkit.cubin(source, "sm_80").startswith(b"\\x7fELF")
 loaded = [line.split()[-1] for line in open("/proc/self/maps") if "nvrtc.so" in line]

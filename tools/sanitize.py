@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import tvm_softmax as ts
+from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import gpu
 from tvm_softmax.planner.plan import FAMILIES
 from tvm_softmax.runtime.calls import planned
-from tvm_softmax.workload.workload import dense, describe
+from tvm_softmax.workload.layouts import dense
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 # Odd sizes, so that threads overhang every edge. The axis is 1.

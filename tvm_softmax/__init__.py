@@ -1,4 +1,4 @@
-"""Softmax, maps and sums for TVM on CUDA, at the speed of a memory copy.
+"""Softmax, maps and any row-wise TE graph for TVM on CUDA, at the speed of a memory copy.
 
 The names in `__all__` are the public ones, with those in the `__all__` of `ops`, `relax`, `relay`
 and `torch`. Every other module is private.
@@ -19,15 +19,20 @@ __all__ = [
     "logsumexp",
     "reduce_mean",
     "reduce_sum",
+    "rowwise",
     "sigmoid",
     "sigmoid_backward",
     "softmax",
     "softmax_backward",
 ]
+# The first release's module paths keep working.
+importlib.import_module(".aliases", __name__)
 _SUBPACKAGES = ("ops", "relax", "relay", "torch")
-_MODULE_OF = {"Kernel": "kernel", "build": "kernel", "elementwise": "user_function"}
+_MODULE_OF = {"Kernel": "kernel", "build": "building"}
+_MODULE_OF |= dict.fromkeys(("elementwise", "rowwise"), "user_function")
 
 if TYPE_CHECKING:
+    from .api.building import build
     from .api.functions import (
         log_softmax,
         log_softmax_backward,
@@ -39,8 +44,8 @@ if TYPE_CHECKING:
         softmax,
         softmax_backward,
     )
-    from .api.kernel import Kernel, build
-    from .api.user_function import elementwise
+    from .api.kernel import Kernel
+    from .api.user_function import elementwise, rowwise
 
 
 def __getattr__(name: str) -> Any:

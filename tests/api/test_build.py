@@ -10,21 +10,22 @@ from support import assert_right, inputs_for, random, shifted
 from tvm import topi
 
 import tvm_softmax as ts
+from tvm_softmax.api.operators import describe
 from tvm_softmax.codegen.lowering import cuda_target, static_launches
 from tvm_softmax.cuda import gpu
 from tvm_softmax.planner import choose
 from tvm_softmax.support import cache
-from tvm_softmax.workload.workload import dense, describe
+from tvm_softmax.workload.layouts import dense
 
 
 def test_one_build_serves_every_batch():
     kernel = ts.build("softmax", ("n", 1001))
     kernel(np.zeros((1, 1001), "float32"))
-    made = cache.made.copy()
+    made = cache.made["source"]
     for batch in (1, 7, 0, 300):
         y = kernel(np.zeros((batch, 1001), "float32"))
         np.testing.assert_allclose(y, np.full((batch, 1001), 1 / 1001), rtol=1e-6)
-    assert cache.made == made
+    assert cache.made["source"] == made
     assert kernel.launches[0]["grid"][0] > 7
 
 
@@ -36,11 +37,11 @@ def test_a_symbolic_axis_of_any_length(op, shape, longest):
     kernel = ts.build(op, shape, axis=1)
     limits = [limit for _, limit in kernel._program.cases if limit]
     kernel(random((2, 2, 5)[: len(shape)]))
-    made = cache.made.copy()
+    made = cache.made["source"]
     for length in (0, 1, longest, *limits, *(limit + 1 for limit in limits)):
         x = random((2, length, 5)[: len(shape)])
         assert_right(op, {"x": x}, kernel(x), 1)
-    assert cache.made == made
+    assert cache.made["source"] == made
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 64])

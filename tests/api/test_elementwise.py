@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import random, shifted
-from tvm import te
+from tvm import te, tirx
 
 import tvm_softmax as ts
 from tvm_softmax.cuda import toolkit
@@ -101,3 +101,67 @@ def test_conditions_and_constant_results():
     np.testing.assert_array_equal(leaky(x), np.where(x > 0, x, 0.5 * x))
     np.testing.assert_array_equal(ts.elementwise(lambda x: x > 0)(x), x > 0)
     np.testing.assert_array_equal(ts.elementwise(lambda x: 7)(x), np.full(50, 7))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: 1.0 if a == 0 else a,
+        lambda a: a if a != a else 0.0,
+        lambda a: a if a > 0 else -a,
+        lambda a: max(a, 0.0),
+        lambda a: a * (a in (1, 2)),
+        lambda a: (a > 0) and (a < 1),
+        lambda a: 1.0 if a else 0.0,
+        lambda a: 1.0 if a.astype("int32") == 1 else 0.0,
+    ],
+)
+def test_a_python_branch_is_never_traced(function):
+    with pytest.raises(TypeError, match=r"te\.if_then_else"):
+        ts.elementwise(function)(np.zeros(3, "float32"))
+    with pytest.raises(TypeError, match=r"te\.if_then_else"):
+        ts.ops.elementwise(function, te.placeholder((3,)))
+    a = te.var("a")
+    assert not bool(a == 0), "outside a trace, TE must behave as it did"
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a: a + 0.1, lambda a: a + 0.1),
+        (lambda a: a * 1e300 / 1e299, lambda a: a * 10),
+        (lambda a: te.if_then_else(a > 0, 0.2, 0.1), lambda a: np.where(a > 0, 0.2, 0.1)),
+        (lambda a: a * te.exp(0.1), lambda a: a * np.exp(0.1)),
+        (lambda a: tirx.atan2(a, 0.1), lambda a: np.arctan2(a, 0.1)),
+    ],
+)
+def test_float64_constants_stay_whole(function, expected):
+    x = random(50, "float64")
+    np.testing.assert_allclose(ts.elementwise(function)(x), expected(x), rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "function", [lambda a, b: a % b, lambda a, b: a // b, lambda a, b: 7 % a + a // 2.0]
+)
+def test_remainders_and_floor_quotients_are_numpys(function, dtype):
+    a = np.array([5.5, -5.5, 5.5, -5.5, 4, 1, 1, -1, np.nan], dtype)
+    b = np.array([2, 2, -2, -2, 2, 0.1, 0, np.inf, 1], dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(ts.elementwise(function)(a, b), function(a, b))
+
+
+def test_a_chain_of_250_operations_that_each_use_the_last_twice():
+    def chain(a):
+        for _ in range(125):
+            a = a * 0.5 + a
+        return a
+
+    assert ts.elementwise(chain)(np.ones(2))[0] == pytest.approx(1.5**125)
+
+
+def test_a_cast_to_16_bits_rounds_even_at_the_end():
+    x = random(50)
+    np.testing.assert_array_equal(
+        ts.elementwise(lambda a: a.astype("float16"))(x), x.astype("float16")
+    )

@@ -111,7 +111,7 @@ def test_a_program_is_timed_only_if_it_is_right():
     machine = process_machine(emulate=not gpu.count())
     with ExitStack() as owner:
         buffers = Buffers(machine, case, owner)
-        assert buffers._picked.size == 300 * 512
+        assert buffers._samples[0].picked.size == 300 * 512
         time, error = time_program(buffers, planned(case.workload, machine.device))
         assert time > 0
         assert 0 < error <= 1

@@ -5,15 +5,17 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from reference import OPS
 from support import WAYS, inputs_for, random, run_checked, shifted
 
+from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import emulator, gpu
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.planner.plan import Plan
 from tvm_softmax.runtime.programs import bind
 from tvm_softmax.support.dtypes import FLOATS
-from tvm_softmax.workload.workload import OPS, dense, describe
+from tvm_softmax.workload.layouts import dense
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

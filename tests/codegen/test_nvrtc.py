@@ -62,7 +62,7 @@ def test_benchmark_kernels_neither_spill_nor_go_scalar(name, arch):
     resources = toolkit.resources(bound.program.source, arch)
     assert [each.stack_bytes for each in resources.values()] == [0] * len(bound.launches)
     workload = bound.program.workload
-    for array in workload.arrays[:-1] if workload.kind == "reduce" else workload.arrays:
+    for array in (*workload.loaded, *workload.stored):
         # Of the array itself: vectors in registers or shared memory prove nothing.
         assert re.search(
             rf"\*\((float|uint)[24]\*\)\(+(\w+\*\))?{array.name}_ptr\b", bound.program.source

@@ -5,9 +5,10 @@ import math
 import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from reference import OPS
 from support import inputs_for, random, run_checked, shifted
 
-from tvm_softmax.api.parsing import NAMED_OPS
+from tvm_softmax.api.operators import NAMED_OPS, describe
 from tvm_softmax.cuda import gpu
 from tvm_softmax.planner import choose, choose_cases
 from tvm_softmax.planner import plan as geometry
@@ -15,7 +16,8 @@ from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.planner.generalize import generalize
 from tvm_softmax.planner.space import candidates, verify
 from tvm_softmax.support.dtypes import FLOATS
-from tvm_softmax.workload.workload import OPS, dense, describe, symbol
+from tvm_softmax.workload.layouts import dense
+from tvm_softmax.workload.sizes import symbol
 
 ARCHES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 ops, dtypes = st.sampled_from(NAMED_OPS), st.sampled_from(FLOATS)

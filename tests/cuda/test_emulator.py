@@ -7,12 +7,13 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+import reference
 from support import random
 
+from tvm_softmax.api.operators import definition_of
 from tvm_softmax.cuda import emulator
-from tvm_softmax.measure import reference
 from tvm_softmax.planner.plan import Launch, Plan
-from tvm_softmax.runtime import programs as program
+from tvm_softmax.runtime import programs
 from tvm_softmax.runtime.calls import call
 from tvm_softmax.support.errors import DeviceError
 
@@ -30,19 +31,21 @@ def run(body, *arrays, threads=64, types=("float",)):
 
 def error_with_edit(monkeypatch, plan, shape, old, new):
     """Of a real softmax kernel, with `old` replaced once in its source."""
-    generate = program._source
+    generate = programs._source
 
     def edited(which):
         assert old in generate(which)
         return generate(which).replace(old, new, 1)
 
     def binder(workload, device):
-        return program.bind(workload, plan, device.arch)
+        return programs.bind(workload, plan, device.arch)
 
     inputs = {"x": random(shape)}
     with monkeypatch.context() as patch:
-        patch.setattr(program, "_source", edited)
-        return reference.check("softmax", inputs, call("softmax", inputs, 1, binder=binder))
+        patch.setattr(programs, "_source", edited)
+        return reference.check(
+            "softmax", inputs, call(definition_of("softmax"), inputs, None, binder, axis=1)
+        )
 
 
 @pytest.mark.parametrize("order", emulator.ORDERS)

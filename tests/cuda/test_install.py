@@ -18,8 +18,8 @@ from tvm_softmax.support.errors import DeviceError, MissingPartError
 EVERY_FAMILY = """
 import ctypes, sys
 ctypes.CDLL(sys.argv[1])
-import test_nvrtc
-from tvm_softmax import toolkit
+from codegen import test_nvrtc
+from tvm_softmax.cuda import toolkit
 assert all("/cu13/" not in folder for folder in toolkit.header_folders())
 families = test_nvrtc.compiled_families("sm_90", "bfloat16")
 assert test_nvrtc.compiled_families("sm_75", "float16") == families
@@ -82,10 +82,11 @@ def test_a_driver_for_cuda_12_gets_nvrtc_12_although_13_is_installed(with_driver
 def test_plans_have_clusters_that_the_device_can_place(with_driver, room, largest):
     program = """
 from tvm_softmax.bench.cases import BenchCase
-from tvm_softmax.runtime import call, gpu
+from tvm_softmax.cuda import gpu
+from tvm_softmax.runtime import calls
 device = gpu.default_device()
 workload = BenchCase("", "softmax", (1024, 262144), (1,), "float32").workload
-print(device.largest_cluster, call.planned(workload, device).plan.cluster)
+print(device.largest_cluster, calls.planned(workload, device).plan.cluster)
 """
     found, planned = map(int, with_driver(program, cluster=room).stdout.split())
     assert found == largest

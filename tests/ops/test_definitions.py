@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import tvm
+from reference import OPS
 from support import assert_right, inputs_for, random
 from tvm import te
 
 import tvm_softmax as ts
-from tvm_softmax.api.parsing import NAMED_OPS
-from tvm_softmax.workload.workload import OPS
+from tvm_softmax.api.operators import NAMED_OPS
 
 
 def evaluate(define, inputs):

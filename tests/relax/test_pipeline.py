@@ -5,6 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+import reference
 import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,13 +16,14 @@ from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
 
 import tvm_softmax as ts
+from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import gpu
-from tvm_softmax.measure import reference
 from tvm_softmax.planner import choose
+from tvm_softmax.planner.logs import key_of
 from tvm_softmax.relax.export import cuda_source, export
 from tvm_softmax.relax.rule import SCHEDULE
 from tvm_softmax.relax.workloads import workloads_of
-from tvm_softmax.workload.workload import dense, describe
+from tvm_softmax.workload.layouts import dense
 
 F32 = "float32"
 OPS = {
@@ -209,14 +211,12 @@ def test_a_cast_to_16_bits_inside_a_map_still_rounds():
     ("function", "inputs"),
     [
         (op.matmul, [((1, 64), F32), ((64, 32), F32)]),
-        (lambda x: op.max(x, 1), [((8, 64), F32)]),
-        (lambda x: op.variance(x, 1), [((8, 64), F32)]),
         (lambda x: op.nn.avg_pool2d(x, (2, 2), (2, 2)), [((1, 2, 8, 8), F32)]),
         (lambda x: op.exp(op.permute_dims(x)), [((64, 64), F32)]),
         (lambda x: op.reshape(x, (64,)), [((8, 8), F32)]),
         (op.add, [((64, 7), F32), ((7,), F32)]),
-        (op.add, [((64,), "int32"), ((64,), "int32")]),
-        (op.sum, [((64,), "int32")]),
+        (lambda x: op.nn.max_pool2d(x, (3, 3), (2, 2), (1, 1)), [((1, 2, 8, 8), F32)]),
+        (lambda x, w: op.nn.conv2d(x, w, groups=2), [((1, 2, 8, 8), F32), ((2, 1, 3, 3), F32)]),
     ],
 )
 def test_everything_else_is_compiled_as_stock_does(function, inputs):
@@ -245,7 +245,8 @@ def test_the_parts_work_in_a_pipeline_of_ones_own():
 def test_a_model_gets_the_workload_and_the_plan_of_the_eager_function():
     shape = (1, 15, 336, 448)
     module = module_of(lambda x: op.nn.softmax(x, 1), (shape, F32))
-    assert workloads_of(module) == [describe("softmax", {"x": dense(shape, F32)}, 1)[0]]
+    (workload,) = workloads_of(module)
+    assert key_of(workload) == key_of(describe("softmax", {"x": dense(shape, F32)}, 1)[0])
     words = ts.relax.pipeline(target())(module)["softmax"].attrs[SCHEDULE]
     assert words.partition(": ")[2] in repr(ts.build("softmax", shape, axis=1))
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import reference
 import relay_aid
 import tvm
 from tvm import relay, te
 from tvm.contrib.graph_executor import GraphModule
 
-from tvm_softmax.measure import reference
 from tvm_softmax.relay.ansor import relay_module
 from tvm_softmax.relay.graph import DenseCall, read
 from tvm_softmax.relay.schedules import log, with_plan

@@ -7,11 +7,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import reference
 from onnx import TensorProto, helper
 from relay_support import assert_right, check_op, random, run_model
 from tvm import relay
-
-from tvm_softmax.measure import reference
 
 pytestmark = pytest.mark.usefixtures("overridden")
 # Level 4 turns softmax into fast_softmax.

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+import reference
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from relay_support import TARGET, assert_right, check_plan, random, run_schedule
 from tvm import te, topi
 
 import tvm_softmax as ts
-from tvm_softmax.measure import reference
 from tvm_softmax.planner.plan import Plan
 from tvm_softmax.relay import plans
 from tvm_softmax.relay.graph import DenseCall

@@ -18,6 +18,7 @@ from tvm import auto_scheduler, autotvm, relay
 from tvm.rpc.tracker import Tracker as TrackerServer
 
 import tvm_softmax as ts
+from tvm_softmax.api.operators import describe
 from tvm_softmax.bench.buffers import Buffers
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.bench.relay import program_of
@@ -31,7 +32,7 @@ from tvm_softmax.relay.ansor import relay_module
 from tvm_softmax.relay.graph import DenseCall
 from tvm_softmax.tuning import pool
 from tvm_softmax.tuning.job import Job, Tracker
-from tvm_softmax.workload.workload import dense, describe
+from tvm_softmax.workload.layouts import dense
 
 LOGS = Path(__file__).parents[2] / "tuning_logs"
 SMALL = DenseCall("softmax", (2, 5, 6, 16), (1,), "float32")

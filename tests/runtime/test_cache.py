@@ -13,7 +13,7 @@ CALL = """
 import json, sys
 sys.modules["torch"] = None
 import numpy as np, tvm_softmax as ts
-from tvm_softmax import cache
+from tvm_softmax.support import cache
 assert (ts.softmax(np.zeros((3, 64), "float32")) == 1 / 64).all()
 print(json.dumps({"made": cache.made.total(), "imported_tvm": "tvm" in sys.modules}))
 """
@@ -48,9 +48,10 @@ def test_a_cache_that_cannot_be_written_is_no_error(tmp_path, monkeypatch):
     ("shape", "axis"), [((21,), 1), ((1000,), 1), ((15, 8, 32), 1), ((30_000,), 1)]
 )
 def test_new_batch_sizes_seldom_compile(shape, axis):
+    from tvm_softmax.api.operators import describe
     from tvm_softmax.cuda import gpu
     from tvm_softmax.runtime.calls import planned
-    from tvm_softmax.workload.workload import dense, describe
+    from tvm_softmax.workload.layouts import dense
 
     workloads = (
         describe("softmax", {"x": dense((n, *shape), "float32")}, axis)[0] for n in range(1, 2000)

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import reference
 
 import tvm_softmax as ts
 from tvm_softmax.cli import main
 from tvm_softmax.cuda import gpu
-from tvm_softmax.measure import reference
 from tvm_softmax.planner import choose, logs, records
 from tvm_softmax.planner.space import candidates
-from tvm_softmax.runtime import programs as program
+from tvm_softmax.runtime import programs
 from tvm_softmax.tuning.sources import workload_from
 from tvm_softmax.tuning.task import Log, ms
 
@@ -82,7 +82,7 @@ def test_another_workload_gets_the_planner(tmp_path, change):
         (trial(FAST, 1e-6, "sm_87"), ("", ""), "it is for sm_87"),
         (trial(FAST, 1e-6, logs.EMULATOR), ("", ""), "timed on the emulator"),
         (trial(replace(FAST, threads=96), 1e-6), ("", ""), "powers of two"),
-        (trial(FAST, 1e-6), (r"version\":1", r"version\":2"), "format version 2"),
+        (trial(FAST, 1e-6), (r"version\":2", r"version\":3"), "format version 3"),
         (trial(FAST, 1e-6), ("streamed", "prefetched"), "'prefetched', which this version lacks"),
         (trial(replace(FAST, items="7"), 1e-6), ("", ""), "has '7' for items"),
     ],
@@ -104,12 +104,25 @@ def test_a_field_added_since_takes_its_default(tmp_path):
     assert select(tmp_path)[0] == plan
 
 
-def test_the_key_of_format_1_stays_as_it_is():
+def test_the_key_of_format_2_stays_as_it_is():
     workload = workload_from(WORDS | {"scale": "yes", "mask": "7x1x1", "dtype": "bf16"})
     assert logs.key_of(workload) == (
+        "softmax 3x[7]x128 in float32; bfloat16 896,128,1; float32 value; bool 0,1,0;"
+        " bfloat16 896,128,1; graph afdc4c2b9949546b"
+    )
+
+
+def test_a_record_of_format_1_is_found_by_its_operators_name(tmp_path):
+    workload = workload_from(WORDS | {"scale": "yes", "mask": "7x1x1", "dtype": "bf16"})
+    path = write(tmp_path, trial(FAST, 1e-6))
+    first = (
         "softmax 3x[7]x128 in float32; x bfloat16 896,128,1; scale float32 value;"
         " mask bool 0,1,0; out bfloat16 896,128,1"
     )
+    text = path.read_text().replace(logs.key_of(WORKLOAD), first)
+    path.write_text(text.replace(r"version\":2", r"version\":1"))
+    assert [record.content.plan for record in logs.read(tmp_path, logs.key_of(workload))] == [FAST]
+    assert logs.read(tmp_path, logs.key_of(WORKLOAD)) == []
 
 
 @pytest.mark.parametrize(
@@ -150,9 +163,9 @@ def test_the_order_is_off_then_the_users_folder_then_the_shipped_logs(tmp_path, 
 def test_calls_and_builds_run_the_recorded_plan(tmp_path, monkeypatch):
     write(tmp_path, trial(FAST, 1e-6))
     monkeypatch.setenv(records.VARIABLE, str(tmp_path))
-    used, kernels = [], program.BoundProgram._kernels
+    used, kernels = [], programs.BoundProgram._kernels
     monkeypatch.setattr(
-        program.BoundProgram, "_kernels", lambda self: used.append(self.plan) or kernels(self)
+        programs.BoundProgram, "_kernels", lambda self: used.append(self.plan) or kernels(self)
     )
     x = np.random.default_rng(0).normal(size=(3, 7, 2, 64)).astype("float32")
     assert reference.check("softmax", {"x": x}, ts.softmax(x, 1), 1) <= 1
@@ -202,14 +215,15 @@ def test_a_job_whose_folder_is_closed_is_named(tmp_path):
     assert f"passed over {job}: it cannot be opened" in origin
 
 
-def test_looking_up_imports_neither_tvm_nor_numpy(tmp_path):
+def test_looking_up_imports_no_tvm(tmp_path):
     write(tmp_path, trial(FAST, 1e-6))
     script = f"""
 import sys
 from tvm_softmax.planner.devices import Device
-from tvm_softmax.tuning import records, sources
+from tvm_softmax.planner import records
+from tvm_softmax.tuning import sources
 print(records.select(sources.workload_from({WORDS}), {DEVICE!r}, sys.argv[1])[0])
-print(sorted({{"tvm", "numpy"}} & set(sys.modules)))
+print(sorted({{"tvm"}} & set(sys.modules)))
 """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
     assert output.splitlines() == [str(FAST), "[]"]

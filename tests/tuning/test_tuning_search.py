@@ -66,5 +66,5 @@ def test_the_check_tells_right_from_wrong_and_from_unwritten(words):
         program = bind(workload, choose(workload, machine.device), machine.device.arch)
         machine.run(program, arrays.values(0))
         assert arrays.fault() is None
-        machine.upload(arrays.values(0)[-1], arrays._picked[:1] * 0 + 77)
+        machine.upload(arrays.values(0)[-1], arrays._samples[0].picked[:1, :1] * 0 + 77)
         assert "times the promised bound" in arrays.fault()

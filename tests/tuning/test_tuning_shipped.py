@@ -18,12 +18,16 @@ def test_tvm_opens_them_and_sees_what_our_reader_does():
     for record in database.get_all_tuning_records():
         schedule = s_tir.Schedule(record.workload.mod)
         record.trace.apply_to_schedule(schedule, remove_postproc=False)
-        key = str(record.workload.mod["main"].attrs["tvm_softmax.workload.workload"])
-        seen.append((key, plan_of(schedule), record.target.kind.name))
+        key = str(record.workload.mod["main"].attrs["tvm_softmax.workload"])
+        seen.append((key.partition(";")[0], plan_of(schedule), record.target.kind.name))
     keys = [logs.key_of(case.workload) for case in REFERENCE.values()]
-    ours = [(key, each.content.plan, "cuda") for key in keys for each in logs.read(FOLDER, key)]
+    ours = [
+        (key.partition(";")[0], each.content.plan, "cuda")
+        for key in keys
+        for each in logs.read(FOLDER, key)
+    ]
     assert sorted(seen, key=str) == sorted(ours, key=str)
-    assert {key for key, _, _ in seen} == set(keys)
+    assert all(logs.read(FOLDER, key) for key in keys)
 
 
 def test_every_reference_workload_gets_one_by_default(monkeypatch):

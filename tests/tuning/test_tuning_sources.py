@@ -5,6 +5,7 @@ from onnx import TensorProto, helper, save
 
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.cli import main
+from tvm_softmax.planner.logs import key_of
 from tvm_softmax.tuning import metaschedule
 from tvm_softmax.tuning.sources import read_table, workload_from
 
@@ -100,7 +101,7 @@ def test_a_model_gives_the_workloads_that_its_calls_would(tmp_path, monkeypatch,
     monkeypatch.setattr(metaschedule, "run", lambda job: tuned.extend(job.workloads.values()) or [])
     command = ["tune", str(tmp_path / "m.onnx"), "--logs", str(tmp_path)]
     assert main([*command, "--input-shape", "x=2x15x8x32"]) == 0
-    assert tuned == [workload_from({"shape": "2x15x8x32", "axis": "1"})]
+    assert [*map(key_of, tuned)] == [key_of(workload_from({"shape": "2x15x8x32", "axis": "1"}))]
     assert main(command) == 1
     assert "see --input-shape" in capsys.readouterr().err
 

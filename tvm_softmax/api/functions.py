@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from ..runtime.calls import call
 from ..support.dtypes import parse_dtype
+from .definitions import BuiltIn
 
 Array = Any
 Axis = int | tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Array])
+DEFINITIONS: dict[str, BuiltIn] = {}
+
+
+def _built_in(function: Function) -> Function:
+    """Pairs a function with its namesake in `ops`. Its own inputs are those without a default."""
+    parameters = inspect.signature(function).parameters.values()
+    own = [p.name for p in parameters if p.default is p.empty and p.annotation == "Array"]
+    DEFINITIONS[function.__name__] = BuiltIn(function.__name__, own)
+    return function
 
 
 def _out_dtype(dtype: Any) -> str | None:
@@ -23,6 +36,7 @@ def _logit_inputs(x: Array, scale: Any, bias: Any, mask: Any) -> dict[str, Any]:
     return inputs
 
 
+@_built_in
 def softmax(
     x: Array,
     axis: Axis = -1,
@@ -42,9 +56,10 @@ def softmax(
     [[0.5, 0.5], [1.0, 0.0]]
     """
     inputs = _logit_inputs(x, scale, bias, mask)
-    return call("softmax", inputs, axis, out_dtype=_out_dtype(out_dtype), out=out)
+    return call(DEFINITIONS["softmax"], inputs, out, axis=axis, out_dtype=_out_dtype(out_dtype))
 
 
+@_built_in
 def log_softmax(
     x: Array,
     axis: Axis = -1,
@@ -61,26 +76,30 @@ def log_softmax(
     [0.0, -200.0]
     """
     inputs = _logit_inputs(x, scale, bias, mask)
-    return call("log_softmax", inputs, axis, out_dtype=_out_dtype(out_dtype), out=out)
+    return call(DEFINITIONS["log_softmax"], inputs, out, axis=axis, out_dtype=_out_dtype(out_dtype))
 
 
+@_built_in
 def logsumexp(x: Array, axis: Axis | None = -1, *, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) over any set of axes, without overflow."""
-    return call("logsumexp", {"x": x}, axis, bool(keepdims))
+    return call(DEFINITIONS["logsumexp"], {"x": x}, axis=axis, keepdims=bool(keepdims))
 
 
+@_built_in
 def softmax_backward(y: Array, dy: Array, axis: Axis = -1, *, out: Array | None = None) -> Array:
     """The gradient of softmax's input, from its result `y` and that result's gradient `dy`."""
-    return call("softmax_backward", {"y": y, "dy": dy}, axis, out=out)
+    return call(DEFINITIONS["softmax_backward"], {"y": y, "dy": dy}, out, axis=axis)
 
 
+@_built_in
 def log_softmax_backward(
     y: Array, dy: Array, axis: Axis = -1, *, out: Array | None = None
 ) -> Array:
     """The gradient of log_softmax's input, from its result `y` and that result's gradient `dy`."""
-    return call("log_softmax_backward", {"y": y, "dy": dy}, axis, out=out)
+    return call(DEFINITIONS["log_softmax_backward"], {"y": y, "dy": dy}, out, axis=axis)
 
 
+@_built_in
 def reduce_sum(
     x: Array, axis: Axis | None = None, *, keepdims: bool = False, out_dtype: Any = None
 ) -> Array:
@@ -89,21 +108,26 @@ def reduce_sum(
     >>> float(reduce_sum(np.ones(4096, "float16")))
     4096.0
     """
-    return call("reduce_sum", {"x": x}, axis, bool(keepdims), _out_dtype(out_dtype))
+    options: Any = {"keepdims": bool(keepdims), "out_dtype": _out_dtype(out_dtype)}
+    return call(DEFINITIONS["reduce_sum"], {"x": x}, axis=axis, **options)
 
 
+@_built_in
 def reduce_mean(
     x: Array, axis: Axis | None = None, *, keepdims: bool = False, out_dtype: Any = None
 ) -> Array:
     """As `reduce_sum`, divided by the number of elements before the result is rounded."""
-    return call("reduce_mean", {"x": x}, axis, bool(keepdims), _out_dtype(out_dtype))
+    options: Any = {"keepdims": bool(keepdims), "out_dtype": _out_dtype(out_dtype)}
+    return call(DEFINITIONS["reduce_mean"], {"x": x}, axis=axis, **options)
 
 
+@_built_in
 def sigmoid(x: Array, *, out: Array | None = None) -> Array:
     """1 / (1 + exp(-x))."""
-    return call("sigmoid", {"x": x}, out=out)
+    return call(DEFINITIONS["sigmoid"], {"x": x}, out)
 
 
+@_built_in
 def sigmoid_backward(y: Array, dy: Array, *, out: Array | None = None) -> Array:
     """(1 - y) * y * dy: the gradient of sigmoid's input, from its result `y`. `out` may be `y`."""
-    return call("sigmoid_backward", {"y": y, "dy": dy}, out=out)
+    return call(DEFINITIONS["sigmoid_backward"], {"y": y, "dy": dy}, out)

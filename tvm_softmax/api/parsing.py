@@ -6,9 +6,9 @@ import math
 import re
 from typing import Any
 
-from ..workload.workload import LARGEST_TENSOR, OPS, check_axes
+from ..workload.layouts import LARGEST_TENSOR, adjacent_axes
+from .operators import NAMED_OPS, options_of
 
-NAMED_OPS = tuple(name for name in OPS if name != "elementwise")
 _SHORT_NAMES = {"sum": "reduce_sum", "mean": "reduce_mean"}
 _LAST_OPSET_THAT_FLATTENS = 12
 
@@ -49,13 +49,13 @@ def parse_axis(text: str | None, op: str, rank: int, opset: int | None = None) -
     axes = None if text in ("", "-", "none", "all") else _integers(text, "axis", "1 or 0,2,3")
     if opset is not None:
         return _onnx_axes(axes, op, rank, opset)
-    if OPS[op].kind == "map":
+    if "axis" not in options_of(op):
         if axes is not None:
             raise ValueError(f"{op} has no axis")
         return None
     if text == "all":
         return tuple(range(rank))
-    return axes or (None if op in _SHORT_NAMES.values() else -1)
+    return axes or options_of(op)["axis"]
 
 
 def _onnx_axes(axes: tuple[int, ...] | None, op: str, rank: int, opset: int) -> Any:
@@ -67,5 +67,5 @@ def _onnx_axes(axes: tuple[int, ...] | None, op: str, rank: int, opset: int) -> 
         raise ValueError("with an opset, axis must be one number, as in ONNX")
     if opset > _LAST_OPSET_THAT_FLATTENS:
         return axes or -1
-    (first,) = check_axes(op, axes or 1, rank)
+    (first,) = adjacent_axes(axes or 1, rank)
     return tuple(range(first, rank))

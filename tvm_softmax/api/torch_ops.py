@@ -16,6 +16,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from ..runtime.arrays import no_memory
 from ..runtime.calls import call
+from .operators import definition_of
 
 # (y, a gradient or a tangent, dim), in torch's own functions so that it can be differentiated.
 Formula = Callable[[Tensor, Tensor, Any], Tensor]
@@ -136,11 +137,13 @@ class Operator:
         return self._fill(dx, self._backward_name, {"y": y, "dy": dy}, dim)
 
     def _fill(self, out: Tensor, op: str, inputs: dict[str, Tensor], dim: int | None) -> Tensor:
+        definition = definition_of(op)
         if self._is_map:
-            return call(op, inputs, out=out)
+            return call(definition, inputs, out)
         if rank := out.dim():
-            return call(op, inputs, _axis(dim, rank), out=out)
-        call(op, {name: each[None] for name, each in inputs.items()}, _axis(dim, 0), out=out[None])
+            return call(definition, inputs, out, axis=_axis(dim, rank))
+        rows = {name: each[None] for name, each in inputs.items()}
+        call(definition, rows, out[None], axis=_axis(dim, 0))
         return out
 
     def _record(self, keys: Any, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:

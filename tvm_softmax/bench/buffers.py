@@ -43,7 +43,7 @@ class Buffers(Arrays):
 
     def poison_output(self) -> None:
         if self.case.in_place:
-            self._fill(self.workload.arrays[0])
+            self._fill(self.first)
         else:
             super().poison_output()
 

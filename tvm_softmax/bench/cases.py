@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..workload.workload import NUMBER, OPS, Layout, Workload, dense, describe
+from ..api.operators import describe, inputs_of
+from ..workload.layouts import NUMBER, Layout
+from ..workload.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,8 @@ class BenchCase:
 
     @property
     def inputs(self) -> dict[str, Layout]:
-        layouts = {name: dense(self.shape, self.dtype) for name in OPS[self.op].inputs}
-        if self.scale is not None:
-            layouts["scale"] = NUMBER
-        if self.mask is not None:
-            layouts["mask"] = dense(self.mask, "bool")
-        return layouts
+        scale = None if self.scale is None else NUMBER
+        return inputs_of(self.op, self.shape, self.dtype, scale=scale, mask=self.mask)
 
     @property
     def workload(self) -> Workload:

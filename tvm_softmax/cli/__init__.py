@@ -1,7 +1,7 @@
 """The `tvm-softmax` command.
 
-Each subcommand is a module with `configure(parser)` and `run(arguments)`, whose docstring is its
-help. Those import NumPy and TVM inside `run`, so that `--help` answers at once.
+Each subcommand is a module with `configure(parser)` and `run(arguments)`. Only the one that is
+named is imported, so that `--help` answers at once.
 """
 
 from __future__ import annotations
@@ -16,17 +16,17 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..support.errors import DeviceError, MissingPartError
 
-COMMANDS = (
-    "demo",
-    "run",
-    "explain",
-    "bench",
-    "compile",
-    "audit",
-    "tune",
-    "serve",
-    "doctor",
-)
+COMMANDS = {
+    "demo": "Run softmax over the channels of a segmentation output, beside stock TVM.",
+    "run": "Apply an operator to a .npy file.",
+    "explain": "Show the schedule that a shape gets. Needs no GPU.",
+    "bench": "Time this package beside a copy and its peers. Needs a GPU.",
+    "compile": "Compile an ONNX model into a TVM library. Needs no GPU.",
+    "audit": "Say which of an ONNX model's kernels are slow, and why. Needs no GPU.",
+    "tune": "Search for the fastest plans for your own shapes and card, and keep them as records.",
+    "serve": "Offer the first GPU to tuning jobs through a TVM RPC tracker. Trusted networks only.",
+    "doctor": "Say what was found on this machine, and what to do about what was not.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,14 +41,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="tvm-softmax", description="Softmax, maps and sums for TVM on CUDA.")
+    parser = _Parser(prog="tvm-softmax", description="Row-wise kernels for TVM on CUDA.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f".{name}", __name__)
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
-        command.set_defaults(handler=module.run)
+    argv = sys.argv[1:] if argv is None else argv
+    for name, text in COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        if name in argv[:1]:
+            module = importlib.import_module(f".{name}", __name__)
+            module.configure(command)
+            command.set_defaults(handler=module.run)
     arguments = parser.parse_args(argv)
     try:
         arguments.handler(arguments)

@@ -1,4 +1,4 @@
-"""Say which of an ONNX model's kernels are slow, and why. Needs no GPU."""
+"""`tvm-softmax audit`."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     for report in reports:
         print(f"{report.kernel}: {report.launch or 'not examined, as its size depends on data'}")
+        if report.not_ours:
+            print(f"  left to TVM: {report.not_ours}")
         for finding in report.findings:
             print(f"  {finding.cause}: {finding.detail}" + " [cured]" * finding.cured)
     summary = f"Kernels: {len(reports)}. Findings: {len(findings)}."

@@ -1,4 +1,4 @@
-"""Time this package beside a copy and its peers. Needs a GPU."""
+"""`tvm-softmax bench`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Compile an ONNX model into a TVM library. Needs no GPU."""
+"""`tvm-softmax compile`."""
 
 from __future__ import annotations
 

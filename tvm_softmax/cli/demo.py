@@ -1,4 +1,4 @@
-"""Run softmax over the channels of a segmentation output, beside stock TVM."""
+"""`tvm-softmax demo`."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ def run(arguments: argparse.Namespace) -> None:
     from ..bench import stock
     from ..bench.cases import WORKLOADS
     from ..cuda import gpu
-    from ..measure import reference
     from ..runtime.calls import planned
+    from ..workload.interpreter import error_ratio, interpret
 
     case, device = WORKLOADS["segmentation"], gpu.default_device()
     print(f"Softmax over axis 1 of a {case.shape_text} {case.dtype} tensor")
     x = np.random.default_rng(0).normal(0, 3, case.shape).astype(case.dtype)
-    error = reference.check("softmax", {"x": x}, softmax(x, axis=1), axis=1)
+    logits, result = (each.reshape(case.shape[1], -1).T for each in (x, softmax(x, axis=1)))
+    error = error_ratio(result, *interpret(case.workload.graph, logits.shape, lambda _: logits)[0])
     if not error <= 1:
         raise DeviceError(f"the result is wrong: its error is {error:.3g} times the promised bound")
     where = gpu.get().name if gpu.count() else "the CPU emulator"

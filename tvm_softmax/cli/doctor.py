@@ -1,4 +1,4 @@
-"""Say what was found on this machine, and what to do about what was not."""
+"""`tvm-softmax doctor`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Show the schedule that a shape gets. Needs no GPU."""
+"""`tvm-softmax explain`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import argparse
 import json
 from dataclasses import asdict
 
+from ..api.operators import describe, inputs_of
 from ..api.parsing import parse_axis, parse_op, parse_shape
 from ..planner.records import select
 from ..support.dtypes import parse_dtype
-from ..workload.workload import NUMBER, OPS, dense, describe
+from ..workload.layouts import NUMBER
 from .options import add_arch_option, add_op_options, add_records_option, device_from
 
 
@@ -32,12 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     op, dtype = parse_op(arguments.op), parse_dtype(arguments.dtype)
     shape, device = parse_shape(" ".join(arguments.shape)), device_from(arguments)
-    inputs = {name: dense(shape, dtype) for name in OPS[op].inputs}
-    for name, kind in (("scale", ""), ("bias", dtype), ("mask", "bool")):
-        if given := getattr(arguments, name):
-            if name not in OPS[op].options:
-                raise ValueError(f"{op} has no {name}")
-            inputs[name] = dense(parse_shape(given), kind) if kind else NUMBER
+    given = {"bias": arguments.bias, "mask": arguments.mask}
+    operands = {name: parse_shape(text) for name, text in given.items() if text}
+    inputs = inputs_of(op, shape, dtype, scale=NUMBER if arguments.scale else None, **operands)
     axis = parse_axis(arguments.axis, op, len(shape), arguments.opset)
     out_dtype = arguments.out_dtype and parse_dtype(arguments.out_dtype, "out-dtype")
     workload, _ = describe(op, inputs, axis, out_dtype=out_dtype)

@@ -1,4 +1,4 @@
-"""Apply an operator to a .npy file."""
+"""`tvm-softmax run`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 from ..api.parsing import parse_axis, parse_op
 from ..support.dtypes import FLOATS, numpy_dtype, parse_dtype
 from ..support.files import atomic_path, check_output
-from ..workload.workload import OPS
 from .options import add_op_options, add_records_option
 
 
@@ -51,10 +50,11 @@ def _read(path: Path, dtype: str | None) -> Any:
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
+    from ..api.operators import definition_of, options_of
     from ..runtime.calls import call, planned
 
     op, source = parse_op(arguments.op), Path(arguments.input).expanduser()
-    if len(OPS[op].inputs) > 1:
+    if len(definition_of(op).own) > 1:
         raise ValueError(f"{op} takes two inputs, so it runs from Python only")
     output = check_output(arguments.output, [source])
     x = _read(source, arguments.dtype and parse_dtype(arguments.dtype))
@@ -65,7 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
         return programs[-1]
 
     axis = parse_axis(arguments.axis, op, x.ndim, arguments.opset)
-    result = call(op, {"x": x}, axis, binder=remembered)
+    options = {"axis": axis} if "axis" in options_of(op) else {}
+    result = call(definition_of(op), {"x": x}, None, remembered, **options)
     with atomic_path(output) as draft, draft.open("wb") as file:
         np.save(file, result)
     count = len(programs[0].launches)

@@ -1,4 +1,4 @@
-"""Offer the first GPU to tuning jobs through a TVM RPC tracker. Trusted networks only."""
+"""`tvm-softmax serve`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Search for the fastest plans for your own shapes and card, and keep them as records."""
+"""`tvm-softmax tune`."""
 
 from __future__ import annotations
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from tvm import te, tirx
 
-from ..ops.forms import Expr
 from ..support.dtypes import ITEMSIZE, numpy_dtype
+from ..workload.workload import Operand
 from . import intrinsics
+from .intrinsics import Expr
 from .stages import Stage, Stages
 
 
@@ -36,13 +37,12 @@ class Fragment:
     shape: tuple[int, int, int]
     # (repeat, item) -> whether that vector exists.
     exists: Stage
-    # An operand's name -> its place.
-    place: Callable[[str], Place]
+    place: Callable[[Operand], Place]
 
 
 @dataclass(frozen=True)
 class Held:
-    """An operand in registers: (repeat, item, lane) -> its value in the compute type."""
+    """An operand in registers: (repeat, item, lane) -> its value, at least 32 bits wide."""
 
     value: Stage
     # For 16-bit values that came two to a word: (repeat, item, lane) -> that lane's word.
@@ -89,19 +89,20 @@ def _units(stages: Stages, fragment: Fragment, place: Place) -> tuple[tuple[int,
 def load(
     stages: Stages,
     fragment: Fragment,
-    name: str,
-    compute_dtype: str,
+    operand: Operand,
     absent: float = 0,
     packed: bool = False,
 ) -> Held:
     """Past its end the operand reads as `absent`. With `packed`, each use widens a value anew."""
-    place = fragment.place(name)
+    place = fragment.place(operand)
+    if operand.role == "index":
+        return Held(lambda repeat, item, lane: place.start(repeat, item) + lane * place.lane_stride)
     dtype, per_unit = _unit(place)
     shape, unit_at = _units(stages, fragment, place)
     filler = constant_unit(absent, place.dtype, dtype)
     exists = place.exists or fragment.exists
     units = stages.compute(
-        name,
+        operand.name,
         shape,
         lambda *i: te.if_then_else(exists(i[1], i[0]), unit_at(*i), filler),
         vectorized=shape[-1] > 1,
@@ -112,49 +113,30 @@ def load(
 
     def value(repeat: Expr, item: Expr, lane: Expr) -> Expr:
         unit = unit_of(repeat, item, lane)
-        if place.dtype == "bool":
-            byte = tirx.const(255, "uint32") << (lane % per_unit * 8).astype("uint32")
-            return tirx.NE(unit.astype("uint32") & byte, tirx.const(0, "uint32"))
-        if ITEMSIZE[place.dtype] == 2:
-            unit = intrinsics.widen(place.dtype, unit, lane % per_unit, anew=packed)
-        return unit.astype(compute_dtype)
+        if ITEMSIZE[place.dtype] >= 4:
+            return unit
+        return intrinsics.widen(place.dtype, unit, lane % per_unit, anew=packed)
 
     return Held(value, unit_of if ITEMSIZE[place.dtype] == per_unit == 2 else None)
 
 
-def store(stages: Stages, fragment: Fragment, name: str, value: Stage) -> None:
+def store(stages: Stages, fragment: Fragment, operand: Operand, value: Stage) -> None:
     """Rounds `value(repeat, item, lane)` to the operand's type and writes it."""
-    place = fragment.place(name)
+    place = fragment.place(operand)
     dtype, per_unit = _unit(place)
     shape, unit_at = _units(stages, fragment, place)
 
     def rounded(item: Expr, repeat: Expr, access: Expr, unit: Expr) -> Expr:
         first = access * place.width + unit * per_unit
         values = [value(repeat, item, first + lane) for lane in range(per_unit)]
-        if ITEMSIZE[place.dtype] != 2:
-            return values[0].astype(dtype)
-        low, high = [*values, tirx.const(0, "float32")][:2]
-        word = intrinsics.narrow(place.dtype, low.astype("float32"), high.astype("float32"))
-        return word.astype(dtype)
+        if ITEMSIZE[place.dtype] >= 4:
+            return values[0]
+        return intrinsics.narrow(place.dtype, values).astype(dtype)
 
     # A vector is gathered in registers first; a lone value is computed under its own predicate.
     vectorized = shape[-1] > 1
     units = stages.compute("rounded", shape, rounded) if vectorized else rounded
     exists = place.exists or fragment.exists
-    stages.store(name, shape, lambda *i: (unit_at(*i), units(*i), exists(i[1], i[0])), vectorized)
-
-
-class ElementInputs(Mapping[str, Expr]):
-    """The inputs at one element. Only those that a form asks for end up in the kernel."""
-
-    def __init__(self, loaded: Mapping[str, Stage], indices: tuple[Expr, ...]) -> None:
-        self._loaded, self._indices = loaded, indices
-
-    def __getitem__(self, name: str) -> Expr:
-        return self._loaded[name](*self._indices)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._loaded)
-
-    def __len__(self) -> int:
-        return len(self._loaded)
+    stages.store(
+        operand.name, shape, lambda *i: (unit_at(*i), units(*i), exists(i[1], i[0])), vectorized
+    )

@@ -2,162 +2,118 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
 
-from tvm import te, tirx
+from tvm import te
 
-from ..ops.forms import Expr, Totals
-from . import access, intrinsics, reducing
-from .access import ElementInputs, Fragment, Held
+from ..support.dtypes import widened
+from ..workload.expressions import Expression, apply, cast, constant
+from ..workload.graph import Reduction
+from ..workload.merging import Round, with_kept_exponentials
+from ..workload.workload import Operand
+from . import access, intrinsics, reducing, values
+from .access import Fragment, Held
+from .intrinsics import Expr
 from .stages import Stage
 from .tile import Tile
+from .values import Known, Loaded
 
 
-class Loaded(NamedTuple):
-    """A fragment in registers. Its stages are indexed by (repeat, item, lane)."""
+def row_inputs(tile: Tile) -> Known:
+    """Loads the inputs that have one value for each row."""
+    fragment = tile.row_values(written=False)
 
-    fragment: Fragment
-    inputs: Mapping[str, Held]
-    element: Sequence[Stage]
+    def loaded(node: Expression) -> Stage:
+        held = access.load(tile.stages, fragment, tile.workload.inputs[node.value])
+        return lambda repeat, lane: held(repeat, 0, lane if fragment.shape[2] > 1 else 0)
+
+    return {node: loaded(node) for node in tile.workload.graph.nodes if node.op == "row_load"}
+
+
+def _load(tile: Tile, fragment: Fragment, operands: Sequence[Operand]) -> dict[int, Held]:
+    fillers = {load.value: each.value for load, each in tile.context.padding.fillers.items()}
+    return {
+        place: access.load(tile.stages, fragment, operand, fillers.get(place, 0), tile.plan.packed)
+        for place, operand in enumerate(tile.workload.inputs)
+        if operand in operands or operand.role == "index"
+    }
 
 
 def load(tile: Tile, fragments: Sequence[Fragment]) -> list[Loaded]:
-    absent, padded = _free_padding(tile)
     # All loads come before any use, so that they are in flight together.
-    loaded = [(fragment, _load_inputs(tile, fragment, absent)) for fragment in fragments]
-    return [Loaded(*each, _elements(tile, *each, padded)) for each in loaded]
+    return [Loaded(each, _load(tile, each, tile.workload.early)) for each in fragments]
 
 
-def _free_padding(tile: Tile) -> tuple[dict[str, float], set[int]]:
-    """Where a predicated load can itself give the form's padding, which saves a select for each
-    element: what those inputs read as when absent, and which components that pads."""
-    form, dtype = tile.context.form, tile.workload.compute_dtype
-    probes = {
-        operand.name: tirx.Var(operand.name, "bool" if operand.dtype == "bool" else dtype)
-        for operand in tile.workload.inputs
-    }
-    absent, padded = {}, set()
-    for index, (value, padding) in enumerate(zip(form.load(probes), form.padding, strict=True)):
-        for name in tile.operands.keys() & probes.keys():
-            if value.same_as(probes[name]):
-                absent[name] = padding
-                padded.add(index)
-            masked = isinstance(value, tirx.Select) and value.condition.same_as(probes[name])
-            if masked and getattr(value.false_value, "value", None) == padding:
-                padded.add(index)
-    return absent, padded
+def reduce(
+    tile: Tile, loaded: Sequence[Loaded], round: Round, known: Known, reach: reducing.Reach
+) -> Known:
+    sources = [partial(_terms, tile, each) for each in loaded]
+    return reducing.reduce_rows(tile, round, sources, known, reach)
 
 
-def _load_inputs(tile: Tile, fragment: Fragment, absent: Mapping[str, float]) -> dict[str, Held]:
-    inputs = {}
-    dtype = tile.workload.compute_dtype
-    for operand in tile.workload.inputs:
-        name = operand.name
-        if operand.by_value:
-            inputs[name] = Held(lambda *_, name=name: tile.context.scalars[name])
-        else:
-            filler = absent.get(name, 0)
-            inputs[name] = access.load(tile.stages, fragment, name, dtype, filler, tile.plan.packed)
-    return inputs
+def _terms(tile: Tile, loaded: Loaded, reduction: Reduction, known: Known) -> reducing.Terms:
+    (_, items, lanes), terms = loaded.fragment.shape, reduction.terms
+    along = lanes // tile.results_shape[1]
+    if peak := _packed_peak(tile, loaded, reduction):
+        items, elements = 1, [peak]
+    else:
+        if reduction.results[0].op == "sum" and not terms[0].varies:  # A count goes by vectors.
+            terms, along = (apply("mul", terms[0], constant(along, terms[0].dtype)),), 1
+        masked = map(tile.context.padding.masked, terms, reduction.identities)
+        elements = [values.of_element(tile, loaded, term, known) for term in masked]
+
+    def term(element: Stage, repeat: Expr, position: Expr, item: Expr, lane: Expr) -> Expr:
+        return element(repeat, item, position + lane)
+
+    return reducing.Terms((items, along), [partial(term, element) for element in elements])
 
 
-def _elements(
-    tile: Tile, fragment: Fragment, inputs: Mapping[str, Stage], padded: set[int]
-) -> list[Stage]:
-    form = tile.context.form
-
-    def component(index: int) -> Stage:
-        def value(*indices: Expr) -> Expr:
-            loaded = form.load(ElementInputs(inputs, indices))[index]
-            if isinstance(loaded, tirx.Select):
-                loaded = intrinsics.select(loaded.condition, loaded.true_value, loaded.false_value)
-            if index in padded:
-                return loaded
-            padding = tirx.const(form.padding[index], tile.workload.compute_dtype)
-            return intrinsics.select(fragment.exists(*indices[:2]), loaded, padding)
-
-        return value if tile.plan.packed else tile.stages.compute("element", fragment.shape, value)
-
-    return [component(index) for index in range(len(form.padding))]
-
-
-def reduce(tile: Tile, loaded: Sequence[Loaded], reach: reducing.Reach) -> list[Stage]:
-    sources = [
-        reducing.of_elements(tile, each.fragment.shape, each.element)._replace(
-            peaks=_peaks(tile, each)
-        )
-        for each in loaded
-    ]
-    return reducing.reduce_rows(tile, sources, reach)
-
-
-def _peaks(tile: Tile, loaded: Loaded) -> reducing.Source | None:
-    """The largest of each lane's items, where packed logits can be compared as they are.
+def _packed_peak(tile: Tile, loaded: Loaded, reduction: Reduction) -> Stage | None:
+    """The largest of each lane's items, where packed values can be compared as they are.
 
     That halves the comparisons. It also leaves the assembler no widened values to keep for the
-    sum, which it would spill.
+    next reduction, which it would spill.
     """
-    if not tile.plan.packed or tile.context.form.padding != (-math.inf,):
+    term, filler = reduction.terms[0], tile.context.padding.fillers.get(reduction.terms[0])
+    if not tile.plan.packed or reduction.results[0].op != "max" or term.dtype != "float32":
         return None
-    as_loaded, _ = _free_padding(tile)
-    if "x" not in as_loaded:  # It is scaled or biased first.
+    if filler is not reduction.identities[0] or not (word := loaded.inputs[term.value].word):
         return None
-    word, dtype = loaded.inputs["x"].word, tile.operands["x"].dtype
-    if word is None:
-        return None
-    repeats, items, lanes = loaded.fragment.shape
-    lowest = access.constant_unit(-math.inf, dtype, "uint32")
+    (repeats, items, lanes), dtype = loaded.fragment.shape, tile.workload.inputs[term.value].dtype
     larger = te.comm_reducer(
-        lambda first, second: intrinsics.larger_halves(dtype, first, second), lambda _: lowest
+        lambda first, second: (intrinsics.larger_halves(dtype, *first, *second),),
+        lambda _: (access.constant_unit(filler.value, dtype, "uint32"),),
     )
-    pairs = tile.stages.reduce(
-        "peak", (repeats, lanes // 2), (items,), larger, lambda r, n, item: word(r, item, 2 * n)
-    )
-
-    def peak(repeat: Expr, _: Expr, lane: Expr) -> Expr:
-        value = intrinsics.widen(dtype, pairs(repeat, lane // 2), lane % 2)
-        return value.astype(tile.workload.compute_dtype)
-
-    return reducing.of_elements(tile, (repeats, 1, lanes), [peak])
+    words = [lambda repeat, pair, item: word(repeat, item, 2 * pair)]
+    (pairs,) = tile.stages.reduce("peak", (repeats, lanes // 2), (items,), larger, words)
+    return lambda repeat, _, lane: intrinsics.widen(dtype, pairs(repeat, lane // 2), lane % 2)
 
 
-def finish(tile: Tile, row: Sequence[Stage], part: Sequence[Stage] | None = None) -> list[Stage]:
-    """What the form's `store` needs to know of each row."""
-    dtype = tile.workload.compute_dtype
-
-    def finished(of_row: Sequence[Expr], of_part: Sequence[Expr] | None) -> Sequence[Expr]:
-        return tile.context.form.finish(
-            Totals(of_row, of_part or of_row, tile.length.astype(dtype))
-        )
-
-    def component(index: int) -> Stage:
-        def value(*i: Expr) -> Expr:
-            return finished([total(*i) for total in row], [total(*i) for total in part or ()])[
-                index
-            ]
-
-        return tile.stages.compute("row", tile.totals_shape, value)
-
-    count = len(finished([tirx.Var("total", dtype) for _ in row], None))
-    return [component(index) for index in range(count)]
+def finish(tile: Tile, round: Round, results: Known, known: Known) -> Known:
+    """The graph's own results, from the round's results for whole rows."""
+    given = known | results
+    return {own: values.held_for_row(tile, final, given) for own, final in round.finals.items()}
 
 
-def write(tile: Tile, loaded: Sequence[Loaded], row: Sequence[Stage]) -> None:
-    """Writes the result of each loaded element, or for a sum the result of each row."""
-    if tile.workload.kind == "reduce":
-        fragment = tile.row_results()
-        loaded = [Loaded(fragment, _load_inputs(tile, fragment, {}), ())]
-    for each in loaded:
-
-        def result(*indices: Expr, each: Loaded = each) -> Expr:
-            repeat, _, lane = indices
-            position = lane if tile.totals_shape[1] > 1 else 0
-            return tile.context.form.store(
-                [stage(*indices) for stage in each.element],
-                [stage(repeat, position) for stage in row],
-                ElementInputs(each.inputs, indices),
+def _write(tile: Tile, loaded: Loaded, known: Known, role: str, kept: bool = False) -> None:
+    graph = tile.workload.graph
+    for operand, value in zip(tile.workload.outputs, graph.outputs, strict=True):
+        if operand.role == role:
+            value = tile.context.padding.padded(
+                with_kept_exponentials(graph, value) if kept else value
             )
+            stage = values.of_element(tile, loaded, cast(value, widened(operand.dtype)), known)
+            access.store(tile.stages, loaded.fragment, operand, stage)
 
-        access.store(tile.stages, each.fragment, "out", result)
+
+def write_rows(tile: Tile, known: Known) -> None:
+    _write(tile, Loaded(tile.row_values(written=True), {}), known, "rows")
+
+
+def write_elements(tile: Tile, loaded: Sequence[Loaded], known: Known, kept: bool = False) -> None:
+    """`kept` says that `known` also holds the results of the block's own part of each row."""
+    late = [operand for operand in tile.workload.loaded if operand not in tile.workload.early]
+    for fragment, inputs in loaded:
+        whole = Loaded(fragment, {**inputs, **_load(tile, fragment, late)})
+        _write(tile, whole, known, "elements", kept)

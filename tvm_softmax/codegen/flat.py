@@ -2,26 +2,28 @@
 
 Tiles of positions start anywhere in a sector when the inner size is odd, and lie far apart when it
 is large. A run has neither cost. A thread's vectors lie a multiple of the inner size apart, so it
-needs the totals of only one vector's positions.
+needs the results of only one vector's positions.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import te, tirx
 
-from ..ops.forms import Expr
 from ..planner import plan as geometry
 from ..planner import slices
 from ..planner.plan import WORKSPACE, Plan
+from ..workload.expressions import Expression
+from ..workload.merging import whole
 from ..workload.sizes import evaluate
 from . import core
 from .access import Fragment
+from .intrinsics import Expr
 from .rows import RowTile
 from .stages import Stage, Stages
 from .tile import Context, Tile
+from .values import Known
 
 
 class _SliceTile(RowTile):
@@ -31,7 +33,7 @@ class _SliceTile(RowTile):
         self._per_slice = slices.blocks_for_each(workload, context.sizes)
         plan = Plan("split", slices.THREADS, slices.vector(workload), slices.ITEMS, slices.THREADS)
         rows = replace(context, workload=slices.as_rows(workload), plan=plan)
-        super().__init__(rows, context.new_kernel(2), parts=1, backwards=True)
+        super().__init__(rows, context.new_kernel(-1), parts=1, backwards=True)
         self._first = self.stages.compute("first_vector", (), self._first_vector)
 
     def divide_blocks(self) -> tuple[Stage, Stage]:
@@ -46,52 +48,52 @@ class _SliceTile(RowTile):
         return self._first() + item.astype(self.context.index_dtype) * self._period
 
 
-def _whole_total(context: Context, stages: Stages, index: int, row: Expr) -> Expr:
+def _slot(context: Context, tile: Tile, result: Expression, row: Expr) -> Expr:
     start = geometry.partial_elements(context.workload, context.plan, context.sizes)
-    view = stages.view(WORKSPACE, context.workload.compute_dtype)
-    return view(start + index * context.size(context.workload.rows) + row)
+    index = whole(context.workload.graph).results.index(result)
+    return tile.in_workspace(
+        result.dtype, start + index * context.size(context.workload.rows) + row
+    )
 
 
-def hand_over(tile: Tile, row: Sequence[Stage]) -> Stages:
-    """Has `tile` store the totals of its rows, and gives the kernel that writes from them."""
-    for index, total in enumerate(row):
-        _store_total(tile, index, total)
+def hand_over(tile: Tile, known: Known) -> Stages:
+    """Has `tile` store the results of its rows, and gives the kernel that writes from them."""
+    results = whole(tile.workload.graph).results
+    for result in results:
+        _store_result(tile, result, known[result])
     run = _SliceTile(tile.context)
+    inputs = core.row_inputs(run)
     for loaded in core.load(run, [run.body(), *run.edges()]):
-        run.totals_shape = 1, loaded.fragment.shape[2]
-        whole = [
-            _load_total(tile.context, run, loaded.fragment, index) for index in range(len(row))
-        ]
-        core.write(run, [loaded], core.finish(run, whole))
+        run.results_shape = 1, loaded.fragment.shape[2]
+        own = {each: _load_result(tile.context, run, loaded.fragment, each) for each in results}
+        core.write_elements(run, [loaded], inputs | own)
     return run.stages
 
 
-def _store_total(tile: Tile, index: int, total: Stage) -> None:
+def _store_result(tile: Tile, result: Expression, own: Stage) -> None:
     def access(repeat: Expr, lane: Expr) -> tuple[Expr, ...]:
         row = tile.context.size(0)
         for dim, coordinate in zip(tile.workload.kept_dims, tile.coordinates(repeat), strict=True):
             row = row * tile.context.size(tile.workload.extents[dim]) + coordinate
         wanted = te.all(tile.has_row(repeat), tile.axis_thread.equal(0))
-        return (
-            _whole_total(tile.context, tile.stages, index, row + lane),
-            total(repeat, lane),
-            wanted,
-        )
+        return _slot(tile.context, tile, result, row + lane), own(repeat, lane), wanted
 
-    tile.stages.store(WORKSPACE, tile.totals_shape, access)
+    tile.stages.store(WORKSPACE, tile.results_shape, access)
 
 
-def _load_total(context: Context, run: _SliceTile, fragment: Fragment, index: int) -> Stage:
-    inner = evaluate(context.workload.extents[-1], {})
+def _load_result(
+    context: Context, run: _SliceTile, fragment: Fragment, result: Expression
+) -> Stage:
+    inner, anchor = evaluate(context.workload.extents[-1], {}), geometry.anchor(run.workload)
 
     def first_position(repeat: Expr) -> Expr:
-        start = fragment.place("out").start(repeat, context.size(0)) - run.row_starts["out"](repeat)
-        return tirx.truncmod(start, inner).astype("int32")
+        start = fragment.place(anchor).start(repeat, context.size(0))
+        return tirx.truncmod(start - run.row_starts[anchor](repeat), inner).astype("int32")
 
     first = run.stages.compute("position", (1,), first_position)
 
-    def total(repeat: Expr, lane: Expr) -> Expr:
+    def value(repeat: Expr, lane: Expr) -> Expr:
         position = tirx.truncmod(first(repeat) + lane, inner)
-        return _whole_total(context, run.stages, index, run.row_block * inner + position)
+        return _slot(context, run, result, run.row_block * inner + position)
 
-    return run.stages.compute("whole", run.totals_shape, total)
+    return run.stages.compute("whole", run.results_shape, value)

@@ -8,12 +8,13 @@ from typing import Any
 from tvm import tirx
 
 from ..ops.compat import dtype_of
-from ..ops.forms import FORMS, Expr, FormMaker
 from ..planner import plan as geometry
 from ..planner.plan import WORKSPACE, Case
+from ..workload.padding import Padding
 from ..workload.workload import Workload
-from . import intrinsics, long_rows, short_rows, split
+from . import long_rows, short_rows, split
 from . import map as map_family
+from .intrinsics import Expr
 from .rows import RowTile
 from .spatial import SpatialTile
 from .stages import Stages
@@ -41,23 +42,23 @@ def prim_func(
     operands: Mapping[str, Any],
     sizes: Mapping[str, Expr],
     *,
-    form: FormMaker | None = None,
     schedules: list[Any] | None = None,
 ) -> tirx.PrimFunc:
     """A scheduled function of `parameters` that computes `workload`.
 
-    `operands` gives each operand's buffer, of any shape, or its expression if it goes by value. The
+    `operands` gives each argument's buffer, of any shape, or its expression if it is a scalar. The
     split family's partial results go to `operands[WORKSPACE]` if there is one, and are
     allocated otherwise. `sizes` gives each symbolic size; their type is that of the indices.
-    `form` defaults to the operator's own. Each kernel's schedule is appended to `schedules`.
+    Each kernel's schedule is appended to `schedules`.
     """
     index_dtype = next(map(dtype_of, sizes.values()), None) or geometry.index_dtype(workload)
-    names = [operand.name for operand in workload.inputs]
-    made = (form or FORMS[workload.op])(intrinsics.arithmetic(workload.compute_dtype), names)
-    scalars = {each.name: operands[each.name] for each in workload.inputs if each.by_value}
+    padding = Padding(
+        workload.graph, {n for n, o in enumerate(workload.inputs) if o in workload.loaded}
+    )
+    scalars = {each.name: operands[each.name] for each in workload.inputs if each.role == "scalar"}
     body = tirx.Evaluate(0)
     for plan, limit in reversed(cases if workload.rows != 0 else ()):
-        context = Context(workload, plan, made, sizes, scalars, index_dtype)
+        context = Context(workload, plan, sizes, scalars, index_dtype, padding, workload.length)
         statement = _statement(context, dict(operands), schedules)
         if limit is None:
             body = statement
@@ -73,7 +74,9 @@ def _statement(context: Context, memory: dict[str, Any], schedules: list[Any] | 
     statements = []
     if context.plan.family == "split" and WORKSPACE not in memory:
         elements = geometry.workspace_elements(context.workload, context.plan, context.sizes)
-        workspace = tirx.decl_buffer((elements,), context.workload.compute_dtype, WORKSPACE)
+        workspace = tirx.decl_buffer(
+            (elements,), geometry.workspace_dtype(context.workload), WORKSPACE
+        )
         memory[WORKSPACE] = workspace
         statements.append(tirx.AllocBuffer(workspace))
     for stages in kernels(context):

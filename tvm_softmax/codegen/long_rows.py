@@ -5,112 +5,116 @@ Spatial tiles with a long axis use the same two means.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from tvm import te
 
-from tvm import te, tirx
-
-from ..ops.forms import Expr
 from ..planner import plan as geometry
 from ..planner.plan import WARP
 from ..planner.registers import resident_blocks
+from ..workload.expressions import Expression
+from ..workload.layouts import VECTOR_BYTES
+from ..workload.merging import Round, as_one, of_part, rounds, whole
 from ..workload.sizes import ceil_div
-from ..workload.workload import VECTOR_BYTES
-from . import core, intrinsics, reducing
+from . import core, intrinsics, reducing, scalars
+from .intrinsics import Expr
 from .stages import Stage
 from .tile import Tile
+from .values import Known
 
 _GATHERED_RUN = 8
 
 
-def stream_totals(tile: Tile) -> list[Stage]:
-    """The totals of the block's share of each row, with a running maximum and sum."""
-    form, stages = tile.context.form, tile.stages
-    sources = []
+def stream_round(tile: Tile, round: Round, known: Known) -> Known:
+    """The round's results over the block's share of each row, which it reads in a loop."""
+    parts = []
     if edges := tile.edges():
-        sources.append(reducing.of_parts(core.reduce(tile, core.load(tile, edges), "thread")))
-
-    with stages.loop(tile.steps):
-        chunk = core.reduce(tile, core.load(tile, [tile.body()]), "thread")
-        running = stages.accumulate(
-            "running", tile.totals_shape, form.merger(), lambda *i: [total(*i) for total in chunk]
-        )
-    return reducing.reduce_rows(tile, [*sources, reducing.of_parts(running)], "block")
-
-
-def stream_results(tile: Tile, row: Sequence[Stage]) -> None:
-    """Writes the results, for which a softmax reads its row again."""
-    if tile.workload.kind == "reduce":
-        core.write(tile, (), row)
-        return
-    with tile.loop_backwards():
-        core.write(tile, core.load(tile, [tile.body()]), row)
-    core.write(tile, core.load(tile, tile.edges()), row)
+        parts.append(core.reduce(tile, core.load(tile, edges), round, known, "thread"))
+    with tile.stages.loop(tile.steps):
+        chunk = core.reduce(tile, core.load(tile, [tile.body()]), round, known, "thread")
+        merger, terms = scalars.reducer(as_one(round)), [chunk[each] for each in round.results]
+        running = tile.stages.accumulate("running", tile.results_shape, merger, terms)
+    parts.append(dict(zip(round.results, running, strict=True)))
+    sources = [reducing.of_parts(tile, round, part) for part in parts]
+    return reducing.reduce_rows(tile, round, sources, known, "block")
 
 
-def across_cluster(tile: Tile, block_totals: Sequence[Stage]) -> list[Stage]:
-    """The totals of whole rows.
+def stream_outputs(tile: Tile, known: Known) -> None:
+    """Writes the outputs. For those of each element it reads the row again."""
+    core.write_rows(tile, known)
+    if tile.workload.stored:
+        with tile.loop_backwards():
+            core.write_elements(tile, core.load(tile, [tile.body()]), known)
+        core.write_elements(tile, core.load(tile, tile.edges()), known)
+
+
+def across_cluster(tile: Tile, round: Round, of_block: Known) -> Known:
+    """The round's results for whole rows.
 
     Reads of another block's shared memory are slow, so a block makes each just once: some threads
     gather and combine the parts of a row, and pass the result on to the others.
     """
-    stages, dtype, reductions = (
-        tile.stages,
-        tile.workload.compute_dtype,
-        tile.context.form.reductions,
-    )
-    rows = reducing.rows_in_block(tile)
+    stages, rows = tile.stages, reducing.rows_in_block(tile)
     # Neighbouring lanes read a run of rows from one block; the next few read it from the next.
     run = min(rows, _GATHERED_RUN)
     ranks = min(tile.parts, WARP // run, max(tile.plan.threads // rows, 1))
     shape = ceil_div(rows, tile.plan.threads), 1
-    own = [reducing.publish(tile, total, tile.plan.axis_threads)[0] for total in block_totals]
+    own = {r: reducing.publish(tile, r, s, tile.plan.axis_threads)[0] for r, s in of_block.items()}
     stages.effect("cluster_sync", intrinsics.cluster_sync())
 
     def row_and_rank(turn: Expr) -> tuple[Expr, Expr]:
         slot = turn * tile.plan.threads + stages.thread
         return slot // (run * ranks) * run + slot % run, slot // run % ranks
 
-    def gather(view: te.Tensor, identity: float) -> Stage:
+    def gather(result: Expression, identity: Expression) -> Stage:
         def peer(turn: Expr, _: Expr, index: Expr) -> Expr:
             row, rank = row_and_rank(turn)
-            value = intrinsics.cluster_read(view(row % rows), index * ranks + rank)
-            return te.if_then_else(row < rows, value, tirx.const(identity, dtype))
+            value = intrinsics.cluster_read(own[result](row % rows), index * ranks + rank)
+            return te.if_then_else(row < rows, value, scalars.literal(identity))
 
         return stages.compute("peer", (*shape, tile.parts // ranks), peer)
 
-    def pass_on(total: Stage) -> Stage:
-        view = stages.view(stages.shared("whole", rows, dtype), dtype)
+    def pass_on(result: Expression, merged: Stage) -> Stage:
+        view = reducing.shared_view(tile, "whole", result, rows)
 
         def access(turn: Expr, lane: Expr) -> tuple[Expr, ...]:
             row, rank = row_and_rank(turn)
-            return view(row), total(turn, lane), te.all(row < rows, rank.equal(0))
+            return view(row), merged(turn, lane), te.all(row < rows, rank.equal(0))
 
         stages.store("whole", shape, access)
         return lambda *i: view(reducing.row_in_block(tile, *i))
 
-    peers = [gather(view, each.identity) for view, each in zip(own, reductions, strict=True)]
-    parts = reducing.of_parts(peers, tile.parts // ranks)
-    whole = [*map(pass_on, reducing.reduce_lanes(tile, [parts], shape, run, ranks))]
+    peers = {result: gather(result, identity) for result, identity in round.identities.items()}
+    parts = reducing.of_parts(tile, round, peers, tile.parts // ranks)
+    merged = reducing.reduce_lanes(tile, round, [parts], {}, shape, run, ranks)
+    results = {result: pass_on(result, stage) for result, stage in merged.items()}
     stages.barrier()
-    return whole
+    return results
 
 
 def one_kernel(tile: Tile) -> None:
     """Reduces and writes the tile's rows, by whichever of the two means the plan asks for."""
-    tile.stages.resident = resident_blocks(tile.workload, tile.plan)
-    loaded = [] if tile.plan.streamed else core.load(tile, [tile.body(), *tile.edges()])
-    own = core.reduce(tile, loaded, "block") if loaded else stream_totals(tile)
-    row = across_cluster(tile, own) if tile.parts > 1 else own
+    plan, graph, is_cluster = tile.plan, tile.workload.graph, tile.parts > 1
+    tile.stages.resident = resident_blocks(tile.workload, plan)
+    loaded = [] if plan.streamed else core.load(tile, [tile.body(), *tile.edges()])
+    known = core.row_inputs(tile)
+    for round in rounds(graph) if is_cluster or plan.streamed else [whole(graph)]:
+        own = (
+            core.reduce(tile, loaded, round, known, "block")
+            if loaded
+            else stream_round(tile, round, known)
+        )
+        results = across_cluster(tile, round, own) if is_cluster else own
+        known |= core.finish(tile, round, results, known)
+        known |= {of_part(result): stage for result, stage in own.items()}
     # A block's shared memory must outlive its peers' reads.
-    if tile.parts > 1:
+    if is_cluster:
         tile.stages.effect("cluster_done", intrinsics.cluster_done_reading())
     elif tile.warps == 1 and geometry.straddles(tile.workload, VECTOR_BYTES):
         tile.stages.barrier()  # Only for speed: warps that share a sector then write it together.
     if loaded:
-        # The block's own totals let the sum's exponentials be kept, which packing has no room for.
-        kept = own if tile.parts > 1 and not tile.plan.packed else None
-        core.write(tile, loaded, core.finish(tile, row, kept))
+        core.write_rows(tile, known)
+        # Packing leaves no room to keep the exponentials.
+        core.write_elements(tile, loaded, known, kept=is_cluster and not plan.packed)
     else:
-        stream_results(tile, core.finish(tile, row))
-    if tile.parts > 1:
+        stream_outputs(tile, known)
+    if is_cluster:
         tile.stages.effect("cluster_wait", intrinsics.cluster_wait())

@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from .. import codegen as schedules  # noqa: F401  (first: it says which TVM is needed)
-
-# isort: split
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -17,12 +14,14 @@ from tvm.support import nvcc  # noqa: F401  (registers the compile callback)
 from tvm.tirx.build import codegen_build, split_host_device_mods, tir_to_runtime
 
 from ..cuda import toolkit
-from ..ops.forms import FormMaker
-from ..planner.plan import WORKSPACE, Case, Launch
+from ..planner.plan import WORKSPACE, Case, Launch, workspace_dtype
 from ..support.forking import unforked
+from ..workload.expressions import constant
+from ..workload.layouts import Layout
 from ..workload.sizes import evaluate, names_in
-from ..workload.workload import Layout, Workload
+from ..workload.workload import Workload
 from .function import prim_func
+from .scalars import literal
 
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 
@@ -67,7 +66,6 @@ def flat_function(
     workload: Workload,
     cases: Sequence[Case],
     index_dtype: str,
-    form: FormMaker | None = None,
     made: list[Any] | None = None,
 ) -> tirx.PrimFunc:
     """A function of bare pointers, scalars and sizes, each named as in the workload.
@@ -76,15 +74,15 @@ def flat_function(
     """
     operands = {
         operand.name: tirx.Var(operand.name, operand.dtype)
-        if operand.by_value
+        if operand.role == "scalar"
         else tirx.decl_buffer((1,), operand.dtype, operand.name)
-        for operand in (*workload.inputs, workload.output)
+        for operand in workload.arguments.values()
     }
-    operands[WORKSPACE] = tirx.decl_buffer((1,), workload.compute_dtype, WORKSPACE)
+    operands[WORKSPACE] = tirx.decl_buffer((1,), workspace_dtype(workload), WORKSPACE)
     sizes = {name: tirx.Var(name, index_dtype) for name in workload.symbols}
     parameters = [*operands.values(), *sizes.values()]
-    function = prim_func(workload, cases, parameters, operands, sizes, form=form, schedules=made)
-    return function.with_attr("global_symbol", workload.op)
+    function = prim_func(workload, cases, parameters, operands, sizes, schedules=made)
+    return function.with_attr("global_symbol", workload.name)
 
 
 def cuda_source(function: tirx.PrimFunc, arch: str) -> str:
@@ -114,7 +112,6 @@ def tvm_module(
     tensors: Mapping[str, Layout],
     constants: Mapping[str, float],
     arch: str,
-    form: FormMaker | None = None,
 ) -> tuple[Any, bool]:
     """A module whose `main` takes `tensors`, and whether it holds machine code or only source."""
     names = names_in(size for layout in tensors.values() for size in layout.shape)
@@ -123,8 +120,10 @@ def tvm_module(
         name: tirx.decl_buffer([evaluate(size, sizes) for size in layout.shape], layout.dtype, name)
         for name, layout in tensors.items()
     }
-    values = {name: tirx.const(value, workload.compute_dtype) for name, value in constants.items()}
-    function = prim_func(workload, cases, [*buffers.values()], buffers | values, sizes, form=form)
+    values = {
+        name: literal(constant(value, workload.compute_dtype)) for name, value in constants.items()
+    }
+    function = prim_func(workload, cases, [*buffers.values()], buffers | values, sizes)
     target = cuda_target(arch)
     compiled = []
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from ..ops.forms import Expr
 from . import core
+from .intrinsics import Expr
 from .rows import RowTile
 from .stages import Stages
 from .tile import Context
@@ -34,5 +34,5 @@ class MapTile(RowTile):
 def kernels(context: Context) -> list[Stages]:
     tile = MapTile(context, context.new_kernel())
     for fragment in [tile.body(), *tile.edges()]:
-        core.write(tile, core.load(tile, [fragment]), ())
+        core.write_elements(tile, core.load(tile, [fragment]), {})
     return [tile.stages]

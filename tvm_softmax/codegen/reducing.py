@@ -8,125 +8,139 @@ from typing import Literal, NamedTuple
 
 from tvm import te
 
-from ..ops.forms import Expr, Reduction, Values
-from . import intrinsics
+from ..support.dtypes import register_dtype
+from ..workload.expressions import Expression
+from ..workload.graph import Reduction
+from ..workload.merging import Round, of_part, waves
+from . import scalars, values
+from .intrinsics import Expr
 from .stages import Stage
 from .tile import Tile
+from .values import Known
 
 Reach = Literal["thread", "block"]
 Shape = tuple[int, int]
 
 
-class Source(NamedTuple):
-    """Terms of a thread's totals."""
+class Terms(NamedTuple):
+    """What a thread adds to a reduction."""
 
     extents: tuple[int, ...]
-    # (reduction, earlier totals, repeat, position lane, *indices within `extents`) -> term
-    term: Callable[..., Expr]
-    # Fewer terms that have the same maximum.
-    peaks: Source | None = None
+    # For each result: (repeat, position lane, *indices within `extents`) -> term.
+    stages: Sequence[Stage]
 
 
-def of_elements(tile: Tile, shape: tuple[int, int, int], element: Sequence[Stage]) -> Source:
-    _, items, lanes = shape
-    position_lanes = tile.totals_shape[1]
-
-    def term(reduction: Reduction, earlier: Values, *indices: Expr) -> Expr:
-        repeat, position, item, lane = indices
-        values = [stage(repeat, item, position + lane) for stage in element]
-        return reduction.of_element(values, earlier)
-
-    return Source((items, lanes // position_lanes), term)
+Source = Callable[[Reduction, Known], Terms]
 
 
-def of_parts(part: Sequence[Stage], count: int | None = None) -> Source:
-    """`part` holds the totals of one part of the row, or along a last index those of `count`."""
+def of_parts(tile: Tile, round: Round, part: Known, count: int | None = None) -> Source:
+    """`part` holds the results of one part of the row, or along a last index those of `count`."""
 
-    def term(reduction: Reduction, earlier: Values, *indices: Expr) -> Expr:
-        return reduction.of_part([stage(*indices) for stage in part], earlier)
+    def terms(reduction: Reduction, known: Known) -> Terms:
+        given: Known = {node: lambda *i, s=stage: s(*i[:2]) for node, stage in known.items()}
+        given |= {of_part(result): stage for result, stage in part.items()}
+        stages = [values.of_row(tile, round.merge(result), given) for result in reduction.results]
+        return Terms(() if count is None else (count,), stages)
 
-    return Source(() if count is None else (count,), term)
+    return terms
 
 
-def reduce_rows(tile: Tile, sources: Sequence[Source], reach: Reach) -> list[Stage]:
-    """The form's totals over `sources`, which every thread within `reach` then holds."""
+def reduce_rows(
+    tile: Tile, round: Round, sources: Sequence[Source], known: Known, reach: Reach
+) -> Known:
+    """The round's results over `sources`, which every thread within `reach` then holds."""
     lanes, warps = (1, 1) if reach == "thread" else (tile.lanes, tile.warps)
-    return reduce_lanes(tile, sources, tile.totals_shape, tile.plan.position_threads, lanes, warps)
+    stride = tile.plan.position_threads
+    return reduce_lanes(tile, round, sources, known, tile.results_shape, stride, lanes, warps)
 
 
 def reduce_lanes(
-    tile: Tile, sources: Sequence[Source], shape: Shape, stride: int, lanes: int, warps: int = 1
-) -> list[Stage]:
-    """Totals of `shape`, over `lanes` threads that lie `stride` apart in each of `warps`."""
-    totals: list[Stage] = []
-    for reduction in tile.context.form.reductions:
-        terms = [_in_thread(tile, reduction, shape, source, tuple(totals)) for source in sources]
-        across = partial(_across_lanes, reduction, terms, stride, lanes)
-        total = tile.stages.compute(f"warp_{reduction.kind}", shape, across)
-        totals.append(_in_block(tile, reduction, total) if warps > 1 else total)
-    return totals
+    tile: Tile,
+    round: Round,
+    sources: Sequence[Source],
+    known: Known,
+    shape: Shape,
+    stride: int,
+    lanes: int,
+    warps: int = 1,
+) -> Known:
+    """Results of `shape`, over `lanes` threads that lie `stride` apart in each of `warps`."""
+    results: Known = {}
+    # Reductions that do not need each other share a barrier.
+    for wave in waves(round):
+        for reduction in wave:
+            terms = (source(reduction, known | results) for source in sources)
+            own = [_in_thread(tile, reduction, shape, each) for each in terms]
+            for which, result in enumerate(reduction.results):
+                across = partial(_across_lanes, reduction, which, own, stride, lanes)
+                results[result] = tile.stages.compute(f"warp_{result.op}", shape, across)
+        if warps > 1:
+            slots = [
+                [publish(tile, r, results[r], lanes)[1] for r in each.results] for each in wave
+            ]
+            tile.stages.barrier()
+            for reduction, stages in zip(wave, slots, strict=True):
+                made = _in_thread(tile, reduction, shape, Terms((warps,), stages))
+                results |= zip(reduction.results, made, strict=True)
+    return results
 
 
-def _in_thread(
-    tile: Tile, reduction: Reduction, shape: Shape, source: Source, earlier: Sequence[Stage]
-) -> Stage:
-    if reduction.kind == "max":
-        source = source.peaks or source
-
-    def term(*indices: Expr) -> Expr:
-        return source.term(reduction, [total(*indices[:2]) for total in earlier], *indices)
-
-    if not source.extents:
-        return term
-    return tile.stages.reduce(reduction.kind, shape, source.extents, reduction.reducer(), term)
+def _in_thread(tile: Tile, reduction: Reduction, shape: Shape, terms: Terms) -> Sequence[Stage]:
+    if not terms.extents:
+        return terms.stages
+    name, reducer = reduction.results[0].op, scalars.reducer(reduction)
+    return tile.stages.reduce(name, shape, terms.extents, reducer, terms.stages)
 
 
 def _across_lanes(
-    reduction: Reduction, terms: Sequence[Stage], stride: int, lanes: int, *indices: Expr
+    reduction: Reduction,
+    which: int,
+    own: Sequence[Sequence[Stage]],
+    stride: int,
+    lanes: int,
+    *i: Expr,
 ) -> Expr:
-    own = reduce(reduction.combine, (term(*indices) for term in terms))
-    return intrinsics.across_lanes(reduction, own, stride, lanes)
-
-
-def _in_block(tile: Tile, reduction: Reduction, warp_total: Stage) -> Stage:
-    _, slot = publish(tile, warp_total, tile.lanes)
-    tile.stages.barrier()
-    over = (tile.warps,)
-    return tile.stages.reduce(reduction.kind, tile.totals_shape, over, reduction.reducer(), slot)
+    sources = (tuple(stage(*i) for stage in source) for source in own)
+    together = reduce(partial(scalars.combined, reduction), sources)
+    return scalars.across_lanes(reduction, which, together, stride, lanes)
 
 
 def rows_in_block(tile: Tile) -> int:
-    repeat, lanes = tile.totals_shape
+    repeat, lanes = tile.results_shape
     return tile.plan.groups * repeat * tile.plan.position_threads * lanes
 
 
 def row_in_block(tile: Tile, repeat: Expr, lane: Expr) -> Expr:
-    repeats, lanes = tile.totals_shape
+    repeats, lanes = tile.results_shape
     position = (tile.group * repeats + repeat) * tile.plan.position_threads + tile.position_thread
     return position * lanes + lane
 
 
-def publish(tile: Tile, total: Stage, holders: int) -> tuple[te.Tensor, Stage]:
-    """Writes a total, which `holders` threads along the axis have in common, to shared memory.
+def shared_view(tile: Tile, name: str, result: Expression, elements: int) -> te.Tensor:
+    dtype = register_dtype(result.dtype)
+    return tile.stages.view(tile.stages.shared(name, elements, dtype), dtype)
+
+
+def publish(tile: Tile, result: Expression, own: Stage, holders: int) -> tuple[te.Tensor, Stage]:
+    """Writes a result, which `holders` threads along the axis have in common, to shared memory.
 
     Gives that memory, and (repeat, position lane, which set of holders) -> its element there.
     """
-    stages, dtype, rows = tile.stages, tile.workload.compute_dtype, rows_in_block(tile)
-    sets = tile.plan.axis_threads // holders
-    view = stages.view(stages.shared("totals", rows * sets, dtype), dtype)
+    rows, sets = rows_in_block(tile), tile.plan.axis_threads // holders
+    view = shared_view(tile, "results", result, rows * sets)
 
     def slot(repeat: Expr, lane: Expr, which: Expr) -> Expr:
-        if tile.totals_shape[1] * tile.plan.position_threads == 1:
-            # Side by side, a row's totals come back in a few vector loads.
+        if tile.results_shape[1] * tile.plan.position_threads == 1:
+            # Side by side, a row's results come back in a few vector loads.
             return view(row_in_block(tile, repeat, lane) * sets + which)
         return view(which * rows + row_in_block(tile, repeat, lane))
 
     def access(repeat: Expr, lane: Expr) -> tuple[Expr, ...]:
         return (
             slot(repeat, lane, tile.axis_thread // holders),
-            total(repeat, lane),
+            own(repeat, lane),
             (tile.axis_thread % holders).equal(0),
         )
 
-    stages.store("publish", tile.totals_shape, access)
+    tile.stages.store("publish", tile.results_shape, access)
     return view, slot

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from tvm import te
 
-from ..ops.forms import Expr
 from ..planner import plan as geometry
 from ..workload.sizes import ceil_div
 from .access import Fragment
+from .intrinsics import Expr
 from .tile import Tile
 
 
@@ -33,7 +33,7 @@ class RowTile(Tile):
         anchor = geometry.anchor(self.workload)
         if not geometry.is_peeled(self.workload, self.plan) or anchor.strides[-1] != 1:
             return self.context.size(0)
-        return -self.row_starts[anchor.name](repeat) & (self.plan.vector - 1)
+        return -self.row_starts[anchor](repeat) & (self.plan.vector - 1)
 
     def _vectors(self, repeat: Expr) -> Expr:
         return (self.length - self._head(repeat)) // self.plan.vector
@@ -50,7 +50,7 @@ class RowTile(Tile):
         return Fragment(
             (plan.repeat, plan.items, plan.vector),
             exists,
-            lambda name: self.place(name, index, plan.vector, self.axis_dims),
+            lambda operand: self.place(operand, index, plan.vector, self.axis_dims),
         )
 
     def edges(self) -> list[Fragment]:
@@ -69,4 +69,6 @@ class RowTile(Tile):
             return te.all(self.has_row(repeat), self.part.equal(0), inside)
 
         shape = self.plan.repeat, ceil_div(2 * (vector - 1), self.plan.axis_threads), 1
-        return [Fragment(shape, exists, lambda name: self.place(name, index, 1, self.axis_dims))]
+        return [
+            Fragment(shape, exists, lambda operand: self.place(operand, index, 1, self.axis_dims))
+        ]

@@ -5,16 +5,20 @@ The same serves an axis with a few positions inside it, whose (axis x inner) sli
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import te
 
-from ..ops.forms import Expr
 from ..planner import plan as geometry
+from ..support.dtypes import ITEMSIZE, register_dtype
+from ..workload.layouts import VECTOR_BYTES
+from ..workload.merging import whole
 from ..workload.sizes import ceil_div, common_divisor, evaluate
-from ..workload.workload import VECTOR_BYTES
+from ..workload.workload import Operand
 from . import access, core
 from .access import Fragment, Place
+from .intrinsics import Expr
 from .stages import Stage, Stages
 from .tile import Context, Tile
 
@@ -27,17 +31,13 @@ class ShortRowTile(Tile):
         self.slices = geometry.slices_per_block(workload, context.plan)
         self.run = self.slices * self.slice
         super().__init__(context, stages, parts=1)
-        self.staged = [
-            operand.name
-            for operand in workload.arrays[:-1]
-            if operand.dtype != "bool" and workload.is_dense(operand)
-        ]
-        dtype = workload.compute_dtype
         size = geometry.staged_elements(workload, context.plan)
-        self.shared = {name: stages.shared(name, size, dtype) for name in self.staged}
-        if workload.kind == "normalize" and workload.is_dense(workload.output):
-            # Each thread overwrites only elements that it has itself read.
-            self.shared["out"] = self.shared[self.staged[0]]
+        rooms = geometry.staging_rooms(workload)
+        made = {
+            o: stages.shared(o.name, size, register_dtype(o.dtype))
+            for o in dict.fromkeys(rooms.values())
+        }
+        self.shared = {operand: made[room] for operand, room in rooms.items()}
 
     def _local_row(self, repeat: Expr) -> Expr:
         return repeat * self.plan.groups + self.group
@@ -62,10 +62,12 @@ class ShortRowTile(Tile):
                 row // self.inner * self.slice + index(repeat, item) * self.inner + row % self.inner
             )
 
-        def place(name: str) -> Place:
-            if name in self.shared:
-                return Place(self.shared[name], self.workload.compute_dtype, in_run, exists=in_row)
-            return self.place(name, index, 1)
+        def place(operand: Operand) -> Place:
+            if operand in self.shared:
+                return Place(
+                    self.shared[operand], register_dtype(operand.dtype), in_run, exists=in_row
+                )
+            return self.place(operand, index, 1)
 
         def in_row(repeat: Expr, item: Expr) -> Expr:
             return index(repeat, item) < self.length
@@ -101,42 +103,44 @@ class ShortRowTile(Tile):
 
     def run_fragments(self, in_shared: bool) -> list[Fragment]:
         def fragment(shape: tuple[int, int, int], exists: Stage, start: Stage) -> Fragment:
-            def place(name: str) -> Place:
+            def place(operand: Operand) -> Place:
                 if in_shared:
-                    dtype = self.workload.compute_dtype
-                    width = min(shape[2], 2 if dtype == "float64" else 4)
-                    return Place(self.shared[name], dtype, start, width)
-                operand = self.operands[name]
+                    dtype = register_dtype(operand.dtype)
+                    width = min(shape[2], VECTOR_BYTES // ITEMSIZE[dtype])
+                    return Place(self.shared[operand], dtype, start, width)
                 width = common_divisor(shape[2], operand.offset, VECTOR_BYTES // operand.itemsize)
 
                 def in_tensor(*i: Expr) -> Expr:
                     return self.block * self.run + start(*i) + operand.offset
 
-                return Place(name, operand.dtype, in_tensor, width)
+                return Place(operand.name, operand.dtype, in_tensor, width)
 
             return Fragment(shape, exists, place)
 
         return [fragment(*description) for description in self._run_fragments()]
 
-    def copy(self, names: list[str], to_shared: bool) -> None:
-        dtype = self.workload.compute_dtype
+    def copy(self, operands: Sequence[Operand], to_shared: bool) -> None:
         pairs = zip(self.run_fragments(not to_shared), self.run_fragments(to_shared), strict=True)
         loaded = [
-            (target, name, access.load(self.stages, source, name, dtype))
+            (target, operand, access.load(self.stages, source, operand))
             for source, target in pairs
-            for name in names
+            for operand in dict.fromkeys(operands)
+            if operand in self.shared
         ]
-        for target, name, value in loaded:
-            access.store(self.stages, target, name, value)
+        for target, operand, value in loaded:
+            access.store(self.stages, target, operand, value)
 
 
 def kernels(context: Context) -> list[Stages]:
-    tile = ShortRowTile(context, context.new_kernel())
-    tile.copy(tile.staged, to_shared=True)
+    tile, workload = ShortRowTile(context, context.new_kernel()), context.workload
+    known = core.row_inputs(tile)
+    tile.copy(workload.inputs, to_shared=True)
     tile.stages.barrier()
     loaded = core.load(tile, [tile.body()])
-    core.write(tile, loaded, core.finish(tile, core.reduce(tile, loaded, "block")))
-    if "out" in tile.shared:
+    known |= core.reduce(tile, loaded, whole(workload.graph), known, "block")
+    core.write_rows(tile, known)
+    core.write_elements(tile, loaded, known)
+    if not tile.shared.keys().isdisjoint(workload.outputs):
         tile.stages.barrier()
-        tile.copy(["out"], to_shared=False)
+        tile.copy(workload.outputs, to_shared=False)
     return [tile.stages]

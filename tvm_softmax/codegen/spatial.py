@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tvm import te, tirx
 
-from ..ops.forms import Expr
 from ..planner import plan as geometry
 from ..workload.sizes import product
 from . import intrinsics
 from .access import Fragment
+from .intrinsics import Expr
 from .stages import Stage, Stages
 from .tile import Context, Tile
 
@@ -59,5 +59,5 @@ class SpatialTile(Tile):
         return Fragment(
             (plan.repeat, plan.items, plan.vector),
             lambda repeat, item: te.all(self.has_row(repeat), self.along_axis(item) < self.length),
-            lambda name: self.place(name, lambda _, item: self.along_axis(item), plan.vector),
+            lambda operand: self.place(operand, lambda _, item: self.along_axis(item), plan.vector),
         )

@@ -20,8 +20,7 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from ..ops.compat import dtype_of
-from ..ops.forms import Expr
-from .intrinsics import exact_constant, wait_for_earlier_kernels
+from .intrinsics import Expr, wait_for_earlier_kernels
 
 Stage = Callable[..., Expr]
 _STORE, _EFFECT = "store_if", "effect"
@@ -101,22 +100,24 @@ class Stages:
         return self._add(name, shape, function, vectorized=vectorized)[0]
 
     def reduce(
-        self, name: str, shape: Sequence[int], over: Sequence[int], reducer: Any, term: Stage
-    ) -> Stage:
-        """Reduces `term(*indices, *reduced indices)` within each thread."""
+        self, name: str, shape: Sequence[int], over: Sequence[int], reducer: Any, terms: Any
+    ) -> list[Stage]:
+        """Reduces `term(*indices, *reduced indices)` of each of `terms`, within each thread."""
         axes = [te.reduce_axis((0, extent), f"k{index}") for index, extent in enumerate(over)]
         reduced = [axis.var for axis in axes]
-        return self.compute(name, shape, lambda *i: reducer(term(*i, *reduced), axis=axes))
+        return self._add(
+            name, shape, lambda *i: reducer(tuple(term(*i, *reduced) for term in terms), axis=axes)
+        )
 
     def accumulate(
-        self, name: str, shape: Sequence[int], reducer: Any, terms: Stage
+        self, name: str, shape: Sequence[int], reducer: Any, terms: Sequence[Stage]
     ) -> list[Stage]:
-        """Reduces the tuple `terms(*indices)` over the steps of the enclosing loop."""
+        """Reduces `terms` over the steps of the enclosing loop."""
         step = te.reduce_axis((0, self._steps), "step")
 
         def over_steps(*indices: Expr) -> Expr:
             self._indices = (*self._indices, step.var)
-            return reducer(tuple(terms(*indices)), axis=step)
+            return reducer(tuple(term(*indices) for term in terms), axis=step)
 
         return self._add(name, shape, over_steps, loop_position=2 + len(shape))
 
@@ -197,7 +198,6 @@ class Stages:
         """The scheduled kernel as a statement over the buffers in `memory`."""
         function = _LOWER_BLOCKS(schedule.mod)["main"]
         body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, _replace_marker))
-        body = tvm_ffi.structural_map(body, (tirx.FloatImm, exact_constant))
         views, shared = [], []
         for (name, _), buffer in zip(self._views, function.params, strict=False):
             if name in self._shared:

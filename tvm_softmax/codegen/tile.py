@@ -9,12 +9,14 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ..ops.forms import Expr, Form
 from ..planner import plan as geometry
 from ..planner.plan import WARP, Plan
+from ..support.dtypes import ITEMSIZE, register_dtype
+from ..workload.padding import Padding
 from ..workload.sizes import Size, evaluate
-from ..workload.workload import Workload
+from ..workload.workload import Operand, Workload
 from .access import Fragment, Place
+from .intrinsics import Expr
 from .stages import Stage, Stages
 
 
@@ -24,11 +26,13 @@ class Context:
 
     workload: Workload
     plan: Plan
-    form: Form
     # The symbolic sizes, and the inputs that are passed by value.
     sizes: Mapping[str, Expr]
     scalars: Mapping[str, Expr]
     index_dtype: str
+    padding: Padding
+    # Of a row of the graph, even in a kernel that takes whole slices as its rows.
+    length: Size
 
     def size(self, size: Size) -> Expr:
         value = evaluate(size, self.sizes)
@@ -37,7 +41,7 @@ class Context:
     def new_kernel(self, index: int = 0) -> Stages:
         blocks = geometry.grids(self.workload, self.plan, self.sizes)[index]
         scalars = [*self.sizes.values(), *self.scalars.values()]
-        threads = geometry.block_sizes(self.plan)[index]
+        threads = geometry.block_sizes(self.workload, self.plan)[index]
         return Stages(blocks, threads, self.plan.cluster, self.index_dtype, scalars)
 
 
@@ -50,10 +54,9 @@ class Tile:
     ) -> None:
         self.context, self.stages, self.parts = context, stages, parts
         self.workload, self.plan = context.workload, context.plan
-        self.operands = {operand.name: operand for operand in self.workload.arrays}
         self.length = context.size(self.workload.length)
-        # A thread's totals are indexed by (repeat, position lane).
-        self.totals_shape = self.plan.repeat, geometry.position_lanes(self.workload, self.plan)
+        # A thread's reduction results are indexed by (repeat, position lane).
+        self.results_shape = self.plan.repeat, geometry.position_lanes(self.workload, self.plan)
         # How the threads along the axis divide into lanes of one warp, and warps.
         self.lanes = min(self.plan.axis_threads, max(WARP // self.plan.position_threads, 1))
         self.warps = self.plan.axis_threads // self.lanes
@@ -63,7 +66,11 @@ class Tile:
             self._block = self._reversed("block", stages.blocks, self._block)
         self._row_block, self._part = self.divide_blocks()
         # Found once for each row: under a predicate, the divisions would be repeated for each load.
-        self.row_starts = {name: self._row_start(name) for name in self.operands}
+        self.row_starts = {
+            o: self._row_start(o)
+            for o in self.workload.operands
+            if o.role not in ("scalar", "table")
+        }
 
     def divide_blocks(self) -> tuple[Stage, Stage]:
         """Which rows a block takes, and which part of them."""
@@ -118,7 +125,7 @@ class Tile:
 
     @property
     def steps(self) -> Expr:
-        # An empty row still takes one step, which starts its totals.
+        # An empty row still takes one step, which starts its reductions.
         return te.max(geometry.steps(self.workload, self.plan, self.context.sizes), 1)
 
     def _reversed(self, name: str, count: Expr, index: Stage) -> Stage:
@@ -147,40 +154,47 @@ class Tile:
             index = tirx.truncdiv(index, extent)
         return [index, *reversed(coordinates)] if dims else []
 
-    def offset(self, name: str, dims: Sequence[int], coordinates: Sequence[Expr]) -> Expr:
-        strides = (self.context.size(self.operands[name].strides[dim]) for dim in dims)
+    def offset(self, operand: Operand, dims: Sequence[int], coordinates: Sequence[Expr]) -> Expr:
+        strides = (self.context.size(operand.strides[dim]) for dim in dims)
         return sum((c * s for c, s in zip(coordinates, strides, strict=True)), self.context.size(0))
 
-    def _row_start(self, name: str) -> Stage:
+    def _row_start(self, operand: Operand) -> Stage:
         def start(repeat: Expr) -> Expr:
-            offset = self.offset(name, self.workload.kept_dims, self.coordinates(repeat))
-            return offset + self.operands[name].offset
+            offset = self.offset(operand, self.workload.kept_dims, self.coordinates(repeat))
+            return offset + operand.offset
 
-        return self.stages.compute(f"{name}_start", (self.plan.repeat,), start)
+        return self.stages.compute(f"{operand.name}_start", (self.plan.repeat,), start)
 
     def place(
-        self, name: str, index: Stage, lanes: int, dims: Sequence[int] | None = None
+        self, operand: Operand, index: Stage, lanes: int, dims: Sequence[int] | None = None
     ) -> Place:
         """Where the element `index(repeat, item)` of a row lies in global memory."""
-        operand = self.operands[name]
         axis = self.workload.reduced_dims if dims is None else dims
 
         def start(repeat: Expr, item: Expr) -> Expr:
-            within = self.offset(name, axis, self.unravel(index(repeat, item), axis))
-            return self.row_starts[name](repeat) + within
+            within = self.offset(operand, axis, self.unravel(index(repeat, item), axis))
+            return self.row_starts[operand](repeat) + within
 
         width = min(lanes, geometry.access_width(self.workload, self.plan, operand))
-        return Place(name, operand.dtype, start, width, self.context.size(operand.strides[-1]))
+        return Place(
+            operand.name, operand.dtype, start, width, self.context.size(operand.strides[-1])
+        )
 
-    def row_results(self) -> Fragment:
-        """One element for each row, which its first thread writes."""
-        repeat, lanes = self.totals_shape
+    def row_values(self, written: bool) -> Fragment:
+        """One element for each row, which all its threads read and its first thread writes."""
+        repeat, lanes = self.results_shape
 
         def exists(repeat: Expr, _: Any) -> Expr:
-            return te.all(self.has_row(repeat), self.axis_thread.equal(0), self.part.equal(0))
+            is_first = [self.axis_thread.equal(0), self.part.equal(0)] if written else []
+            return te.all(self.has_row(repeat), *is_first)
 
-        def place(name: str) -> Place:
-            whole = self.place(name, lambda *_: 0, lanes)
-            return whole._replace(start=lambda repeat, _: self.row_starts[name](repeat))
+        def place(operand: Operand) -> Place:
+            whole = self.place(operand, lambda *_: 0, lanes)
+            return whole._replace(start=lambda repeat, _: self.row_starts[operand](repeat))
 
         return Fragment((repeat, 1, lanes), exists, place)
+
+    def in_workspace(self, dtype: str, slot: Expr) -> Expr:
+        dtype = register_dtype(dtype)
+        each = ITEMSIZE[geometry.workspace_dtype(self.workload)] // ITEMSIZE[dtype]
+        return self.stages.view(geometry.WORKSPACE, dtype)(slot * each)

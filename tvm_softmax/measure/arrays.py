@@ -6,16 +6,15 @@ with word of whether any element anywhere was left unwritten.
 
 from __future__ import annotations
 
-import math
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..support.dtypes import numpy_dtype
-from ..workload.sizes import ceil_div
+from ..support.dtypes import is_float, numpy_dtype
+from ..workload.interpreter import Bounded, error_ratio, interpret
+from ..workload.sizes import ceil_div, evaluate
 from ..workload.workload import Operand, Workload
-from . import reference
 from .byte_kernels import SOURCE
 from .machines import Machine
 
@@ -28,19 +27,29 @@ _SUMMED_ELEMENTS = 1 << 22
 _SCALAR = 0.5
 
 
-def _pattern(workload: Any, operand: Operand, count: int) -> Any:
-    rng = np.random.default_rng(list(operand.name.encode()))
-    if operand.dtype == "bool":
-        return rng.random(count) < 0.9
-    if workload.op in ("reduce_sum", "reduce_mean"):
+def _pattern(workload: Any, name: str, count: int) -> Any:
+    rng, dtype = np.random.default_rng(list(name.encode())), workload.arguments[name].dtype
+    if not is_float(dtype):
+        return (rng.random(count) < 0.9 if dtype == "bool" else rng.integers(0, 8, count)).astype(
+            dtype
+        )
+    if workload.kind == "reduce" and all(
+        r.results[0].op == "sum" for r in workload.graph.reductions
+    ):
         # Of one sign, so that a dropped part shows, and small enough for a float16 total.
         values = rng.random(count) * min(1, 2**14 / workload.length)
-    elif operand.name == "y":
-        values = rng.random(count) * (-20 if workload.op == "log_softmax_backward" else 1)
-        values /= 1 if workload.op == "log_softmax_backward" else workload.length
     else:
         values = rng.normal(0, 3, count)
-    return values.astype(numpy_dtype(operand.dtype))
+    return values.astype(numpy_dtype(dtype))
+
+
+class _Sample(NamedTuple):
+    """Some elements of an output: where their bytes are, room for them, and their right values."""
+
+    places: int
+    landing: int
+    picked: Any
+    exact: Bounded
 
 
 class Arrays:
@@ -54,27 +63,42 @@ class Arrays:
         self.machine, self.workload, self._owner = machine, workload, owner
         self._extents: Any = workload.extents
         self._scalar = _SCALAR if scalar is None else scalar
-        pitches = [
-            ceil_div(self._span(each) * each.itemsize, _ALIGNMENT) * _ALIGNMENT
-            for each in workload.arrays
-        ]
-        self.sets = min(ceil_div(machine.rotating_bytes, pitches[0]), _MOST_SETS)
+        arrays = {name: o for name, o in workload.arguments.items() if o.role != "scalar"}
+        pitches = {
+            name: ceil_div(self._span(name) * each.itemsize, _ALIGNMENT) * _ALIGNMENT
+            for name, each in arrays.items()
+        }
+        largest = pitches.get(workload.lead.name) or max(pitches.values())
+        self.sets = min(ceil_div(machine.rotating_bytes, largest), _MOST_SETS)
         self._base: dict[str, int] = {}
         self._pitch: dict[str, int] = {}
-        for each, pitch in zip(workload.arrays, pitches, strict=True):
-            self._allocate(each.name, pitch)
+        for name, pitch in pitches.items():
+            self._allocate(name, pitch)
         self._rows = self._sample_rows()
-        inputs = {
-            each.name: self._scalar if each.by_value else self._sample(each, self._fill(each))
-            for each in workload.inputs
-        }
-        axes = tuple(range(1, 1 + len(workload.reduced_dims)))
-        self._exact = reference.expected(workload.op, inputs, axes, workload.compute_dtype)
-        self._prepare_gather()
+        patterns = {o.name: self._fill(o.name) for o in arrays.values() if o in workload.inputs}
 
-    def _span(self, operand: Operand) -> int:
-        pairs = zip(self._extents, operand.strides, strict=True)
-        return 1 + sum((extent - 1) * stride for extent, stride in pairs)
+        def load(place: int, gathered: Any = None) -> Any:
+            operand = workload.inputs[place]
+            if operand.role == "scalar":
+                return self._scalar
+            offsets = self._offsets(operand) if gathered is None else gathered
+            return (
+                offsets
+                if operand.role == "index"
+                else patterns[operand.name].take(offsets % patterns[operand.name].size)
+            )
+
+        exact = interpret(workload.graph, (len(self._rows[0]), evaluate(workload.length, {})), load)
+        self._samples = list(map(self._sample, workload.outputs, exact))
+        self._flag = self._on_machine(np.zeros(1, np.uint8))
+
+    def _span(self, name: str) -> int:
+        def span(operand: Any) -> int:
+            pairs = zip(self._extents, operand.strides, strict=True)
+            last = operand.skipped + sum(max((extent - 1) * step, 0) for extent, step in pairs)
+            return max(last + 1, operand.size)
+
+        return max(span(each) for each in self.workload.operands if each.name == name)
 
     def _allocate(self, name: str, pitch: int) -> None:
         self._base[name] = self.machine.allocate(pitch * self.sets, self._owner)
@@ -85,10 +109,10 @@ class Arrays:
         self.machine.upload(pointer, array)
         return pointer
 
-    def _fill(self, operand: Operand) -> Any:
+    def _fill(self, name: str) -> Any:
         """Gives the pattern that its elements repeat."""
-        pattern = _pattern(self.workload, operand, min(self._span(operand), _PERIOD))
-        base, size = self._base[operand.name], self._pitch[operand.name] * self.sets
+        pattern = _pattern(self.workload, name, min(self._span(name), _PERIOD))
+        base, size = self._base[name], self._pitch[name] * self.sets
         self.machine.launch(SOURCE, "repeat", base, size, self._on_machine(pattern), pattern.nbytes)
         return pattern
 
@@ -101,27 +125,22 @@ class Arrays:
         rows = np.unique([0, *rows, workload.rows - 1])
         return np.unravel_index(rows, [self._extents[dim] for dim in workload.kept_dims])
 
-    def _sampled_offsets(self, operand: Operand) -> Any:
-        workload = self.workload
-        strides: Any = operand.strides
-        pairs = zip(self._rows, workload.kept_dims, strict=True)
-        offsets: Any = sum(index * strides[dim] for index, dim in pairs)
-        one_for_each_row = workload.kind == "reduce" and operand == workload.output
-        for dim in () if one_for_each_row else workload.reduced_dims:
-            offsets = offsets[..., None] + np.arange(self._extents[dim]) * strides[dim]
-        return offsets
+    def _offsets(self, operand: Any) -> Any:
+        """Of the sampled rows' elements, as (rows, length) or (rows, 1)."""
+        pairs = zip(self._rows, self.workload.kept_dims, strict=True)
+        offsets = operand.skipped + sum(index * operand.strides[dim] for index, dim in pairs)
+        along = self.workload.reduced_dims
+        for dim in along if any(operand.strides[dim] for dim in along) else ():
+            offsets = offsets[..., None] + np.arange(self._extents[dim]) * operand.strides[dim]
+        return offsets.reshape(len(offsets), -1)
 
-    def _sample(self, operand: Operand, pattern: Any) -> Any:
-        return pattern[self._sampled_offsets(operand) % pattern.size]
-
-    def _prepare_gather(self) -> None:
-        output = self.workload.output
-        offsets = self._sampled_offsets(output)
+    def _sample(self, output: Operand, exact: Bounded) -> _Sample:
+        offsets = self._offsets(output)
         places = offsets.reshape(-1, 1) * output.itemsize + np.arange(output.itemsize)
-        self._picked = np.zeros(offsets.size, numpy_dtype(output.dtype))
-        self._places = self._on_machine(places.astype(np.int64))
-        self._landing = self._on_machine(self._picked)
-        self._flag = self._on_machine(np.zeros(1, np.uint8))
+        picked = np.zeros(offsets.shape, numpy_dtype(output.dtype))
+        return _Sample(
+            self._on_machine(places.astype(np.int64)), self._on_machine(picked), picked, exact
+        )
 
     def pointer(self, name: str, index: int) -> int:
         return self._base[name] + index * self._pitch[name]
@@ -129,28 +148,35 @@ class Arrays:
     def values(self, index: int) -> list[Any]:
         """What a `BoundProgram` takes for one set, except for the workspace."""
         return [
-            self._scalar if each.by_value else self.pointer(each.name, index)
-            for each in (*self.workload.inputs, self.workload.output)
+            self._scalar if each.role == "scalar" else self.pointer(name, index)
+            for name, each in self.workload.arguments.items()
         ]
 
     def poison_output(self) -> None:
-        name = self.workload.output.name
-        self.machine.launch(SOURCE, "poison", self._base[name], self._pitch[name])
+        for each in self.workload.outputs:
+            self.machine.launch(SOURCE, "poison", self._base[each.name], self._pitch[each.name])
 
     def error(self) -> float:
         """How far the first set's sample is from float64, as a share of the promised bound."""
-        out, picked = self._base[self.workload.output.name], self._picked
-        self.machine.launch(SOURCE, "gather", self._landing, out, self._places, picked.nbytes)
-        self.machine.download(picked, self._landing)
-        return reference.error_ratio(picked, *self._exact)
+        ratios = []
+        for output, (places, landing, picked, exact) in zip(
+            self.workload.outputs, self._samples, strict=True
+        ):
+            self.machine.launch(
+                SOURCE, "gather", landing, self._base[output.name], places, picked.nbytes
+            )
+            self.machine.download(picked, landing)
+            ratios.append(error_ratio(picked, *exact))
+        return max(ratios)
 
     def fault(self) -> str | None:
         """What is wrong with the first set's result, if anything."""
-        machine, workload = self.machine, self.workload
-        out, found = self._base[workload.output.name], np.zeros(1, np.uint8)
-        count: Any = workload.rows if workload.kind == "reduce" else math.prod(self._extents)
+        machine, found = self.machine, np.zeros(1, np.uint8)
         machine.upload(self._flag, found)
-        machine.launch(SOURCE, "find_poison", self._flag, out, count, workload.output.itemsize)
+        # As an integer, the poison is a number like any other.
+        for name, each in ((o.name, o) for o in self.workload.outputs if is_float(o.dtype)):
+            out, count = self._base[name], self._span(name)
+            machine.launch(SOURCE, "find_poison", self._flag, out, count, each.itemsize)
         machine.download(found, self._flag)
         if found[0]:
             return "it left part of its result unwritten"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 from ..cuda.toolkit import preload_cudart
@@ -45,4 +46,12 @@ def count(extent: Any, dtype: str) -> Any:
 def dtype_of(expression: Any) -> str:
     """The scalar type of a TE expression."""
     expression = tvm.runtime.convert(expression)
-    return str(expression.ty.dtype if HAS_S_TIR else expression.dtype)
+    return str(expression.expr_ty().dtype if HAS_S_TIR else expression.dtype)
+
+
+def is_scalar(value: Any) -> bool:
+    return tvm.ir.is_prim_expr(value) if HAS_S_TIR else isinstance(value, tir.PrimExpr)
+
+
+def structural_equal(first: Any, second: Any) -> bool:
+    return bool((sys.modules["tvm_ffi"] if HAS_S_TIR else tvm.ir).structural_equal(first, second))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import evaluate
-from ..workload.workload import VECTOR_BYTES, Workload
+from ..workload.workload import Workload
 from .axis import rows, short_rows
 from .devices import Device
 from .plan import Case, Plan
 from .positions import spatial
 from .problem import BLOCK, Problem
-from .registers import registers_per_element
 from .space import widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
@@ -48,6 +48,6 @@ def _map(problem: Problem) -> Plan:
     elements = VECTOR_BYTES // problem.itemsize
     # With 16-bit values a thread computes for twice as long, so it should have twice the loads.
     # A second input already gives it those.
-    if problem.itemsize == 2 and registers_per_element(workload) == 1:
+    if problem.itemsize == 2 and sum(each.dtype != "bool" for each in workload.early) <= 1:
         elements *= 2
     return Plan("map", BLOCK, vector, min(max(elements // vector, 1), 8), BLOCK)

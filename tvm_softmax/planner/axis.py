@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from ..workload.workload import VECTOR_BYTES
 from . import plan as geometry
 from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, SMALL_BLOCK, Problem
@@ -50,7 +50,7 @@ def short_rows(problem: Problem) -> Plan | None:
 
 
 def _is_better_direct(problem: Problem, inner: int) -> bool:
-    """Whether a slice would meet bank conflicts, or too many two-byte accesses, in shared memory."""
+    """Whether shared memory would give a slice bank conflicts, or too many two-byte accesses."""
     if problem.itemsize == 2:
         vector = problem.position_vector
         if vector == 1 and inner < 4 and problem.workload.kind == "reduce":
@@ -76,7 +76,7 @@ def rows(problem: Problem) -> Plan:
 
 def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
     most = problem.elements_in(DATA_REGISTERS)
-    if problem.workload.kind == "reduce":
+    if not problem.workload.keeps_elements:
         # A sum need not keep what it has read, so a cluster only serves to fill the GPU.
         return spread(problem, plan, most) if plan.elements <= most else None
     wanted = min(DATA_REGISTERS // 2, most)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from ..workload.sizes import Size, common_divisor, evaluate
-from ..workload.workload import Operand, Workload, symbol
+from ..workload.sizes import Size, common_divisor, evaluate, symbol
+from ..workload.workload import Operand, Workload
 from .plan import Plan, can_peel
 
 # Up to here an axis is a number of classes or channels, which seldom changes, and whose padding
@@ -29,7 +27,7 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
         else:
             extents.append(unknown(extent, _divisor_to_keep(workload, plan, dim)))
 
-    def general(operand: Operand) -> Operand:
+    def general(operand: Operand) -> list[Size]:
         strides = list(operand.strides)
         # The stride that the next dimension has if it leaves no gap: as it is, and as a symbol.
         dense: Size = 1
@@ -43,10 +41,9 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
             else:
                 strides[dim] = unknown(stride, common_divisor(plan.vector, stride))
             dense, dense_symbol = stride * workload.extents[dim], strides[dim] * extents[dim]
-        return replace(operand, strides=tuple(strides))
+        return strides
 
-    inputs, output = tuple(map(general, workload.inputs)), general(workload.output)
-    return replace(workload, extents=tuple(extents), inputs=inputs, output=output), values
+    return workload.with_strides(general, extents=tuple(extents)), values
 
 
 def _stays_fixed(workload: Workload, plan: Plan, dim: int) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -19,7 +20,7 @@ from typing import Any
 from ..workload.workload import Operand, Workload
 from .plan import Plan
 
-VERSION = 1
+VERSION = 2
 ANNOTATION = "tvm_softmax.record"
 RECORD_FILE = "database_tuning_record.json"
 # In place of an architecture. Such a record's TVM target is not CUDA.
@@ -28,6 +29,7 @@ EMULATOR = "emulator"
 FAILED_SECONDS = 1e10
 # The key of the lines that name no workload: cut off, garbled, or some other tuner's.
 UNREADABLE = ""
+_GRAPH = "; graph "
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,23 @@ def key_of(workload: Workload) -> str:
     """Everything that a record and a call must have in common. Part of the stored format."""
 
     def operand(each: Operand) -> str:
-        strides = "value" if each.by_value else ",".join(map(str, each.strides))
-        return f"{each.name} {each.dtype} {strides}" + f" +{each.offset}" * bool(each.offset)
+        strides = "value" if each.role == "scalar" else ",".join(map(str, each.strides))
+        return f"{each.dtype} {strides}" + f" +{each.offset}" * bool(each.offset)
 
     dims = zip(workload.extents, workload.reduced, strict=True)
     shape = "x".join(f"[{extent}]" if reduced else str(extent) for extent, reduced in dims)
-    operands = map(operand, (*workload.inputs, workload.output))
-    return "; ".join([f"{workload.op} {shape} in {workload.compute_dtype}", *operands])
+    words = [
+        f"{workload.name} {shape} in {workload.compute_dtype}",
+        *map(operand, workload.operands),
+    ]
+    return "; ".join(words) + _GRAPH + workload.graph.digest[:16]
+
+
+def _first_key(key: str) -> str:
+    """Version 1 had no digest: an operator's name stood for every graph made around it. It also
+    named the operands, whose order was that of a call's arguments."""
+    head, *operands = key.split("; ")
+    return "; ".join([head, *sorted(operands[:-1]), *operands[-1:]])
 
 
 def annotation(key: str, plan: Plan, **facts: Any) -> str:
@@ -85,8 +97,10 @@ def plan_from(values: Mapping[str, Any]) -> Plan:
 
 
 def _trial(stored: Mapping[str, Any], times: list[float], target: Mapping[str, Any]) -> Trial:
-    if stored["version"] != VERSION:
-        raise ValueError(f"it has format version {stored['version']}, and this reads {VERSION}")
+    if stored["version"] not in range(1, VERSION + 1):
+        raise ValueError(
+            f"it has format version {stored['version']}, and this reads up to {VERSION}"
+        )
     seconds = statistics.median(times)
     return Trial(
         plan_from(stored["plan"]),
@@ -106,6 +120,8 @@ def parse_line(line: str) -> tuple[str, Trial | str] | None:
         # TVM puts a trace's strings in quotes.
         stored = json.loads(text[1:-1])
         key = str(stored["workload"])
+        if stored.get("version") == 1:
+            key = _first_key(re.sub(r"; \w+ ", "; ", key))
     except (ValueError, TypeError, LookupError, RecursionError):
         return None
     try:
@@ -135,7 +151,9 @@ def read(folder: Path, key: str) -> list[Record]:
     records: list[Record] = []
     for path in files_in(folder):
         status = path.stat()
-        records += _read(path, status.st_mtime_ns, status.st_size).get(key, ())
+        found = _read(path, status.st_mtime_ns, status.st_size)
+        for each in dict.fromkeys((key, _first_key(key.partition(_GRAPH)[0]))):
+            records += found.get(each, ())
     return records
 
 

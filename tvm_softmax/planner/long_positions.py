@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from ..workload.workload import VECTOR_BYTES
 from . import plan as geometry
 from . import slices
+from .devices import PORTABLE_CLUSTER
 from .plan import WARP, Plan
 from .problem import (
     DATA_REGISTERS,
     DRAM_BURST_BYTES,
     LINE_BYTES,
-    PORTABLE_CLUSTER,
     RESIDENT_BLOCKS,
     SECTOR_BYTES,
     Problem,

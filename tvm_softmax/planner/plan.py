@@ -11,8 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..support.dtypes import ITEMSIZE, register_dtype
+from ..workload.layouts import VECTOR_BYTES
+from ..workload.merging import partial_results, rounds
 from ..workload.sizes import Size, Symbolic, ceil_div, common_divisor, evaluate, product
-from ..workload.workload import OPS, VECTOR_BYTES, Operand, Workload
+from ..workload.workload import Operand, Workload
 from . import slices
 
 FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map")
@@ -160,6 +163,22 @@ def staged_elements(workload: Workload, plan: Plan) -> int:
     return ceil_div(plan.groups * plan.repeat, inner) * inner * evaluate(workload.length, {})
 
 
+def staging_rooms(workload: Workload) -> dict[Operand, Operand]:
+    """What a short-rows block moves through shared memory, and whose room there each takes."""
+    rooms = {
+        operand: operand
+        for operand in workload.early
+        if workload.is_dense(operand) and (operand == workload.lead or operand.dtype != "bool")
+    }
+    free = list(rooms)
+    for output in filter(workload.is_dense, workload.stored):
+        # Each thread overwrites only elements that it has itself read.
+        alike = (o for o in free if register_dtype(o.dtype) == register_dtype(output.dtype))
+        rooms[output] = next(alike, output)
+        free = [each for each in free if each != rooms[output]]
+    return rooms
+
+
 def row_blocks(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
     """How many blocks there are, counting those that share a row as one."""
     rows = evaluate(workload.rows, values)
@@ -178,24 +197,33 @@ def grids(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> list[Any
     blocks = row_blocks(workload, plan, values)
     if plan.family != "split":
         return [blocks * plan.parts]
+    reducing = [blocks * plan.parts] * len(rounds(workload.graph))
     if plan.flat:
         count = evaluate(slices.as_rows(workload).rows, values)
-        return [blocks * plan.parts, blocks, count * slices.blocks_for_each(workload, values)]
-    return [blocks * plan.parts, blocks if workload.kind == "reduce" else blocks * plan.parts]
+        return [*reducing, blocks, count * slices.blocks_for_each(workload, values)]
+    return [*reducing, blocks if workload.kind == "reduce" else blocks * plan.parts]
 
 
-def block_sizes(plan: Plan) -> tuple[int, ...]:
-    return plan.threads, plan.threads, slices.THREADS
+def block_sizes(workload: Workload, plan: Plan) -> list[int]:
+    kernels = len(rounds(workload.graph)) + 1 if plan.family == "split" else 1
+    return [plan.threads] * kernels + [slices.THREADS] * plan.flat
 
 
 def launches(workload: Workload, plan: Plan, values: Mapping[str, int]) -> list[Launch]:
-    kernels = zip(grids(workload, plan, values), block_sizes(plan), strict=False)
+    kernels = zip(grids(workload, plan, values), block_sizes(workload, plan), strict=True)
     return [Launch((blocks, 1, 1), (n, 1, 1), plan.cluster) for blocks, n in kernels if blocks]
 
 
+def workspace_dtype(workload: Workload) -> str:
+    is_wide = any(ITEMSIZE[result.dtype] == 8 for result in partial_results(workload.graph))
+    return "float64" if is_wide else "float32"
+
+
 def workspace_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
-    """The split family's partial totals, in the compute type. A flat plan's whole ones follow."""
-    whole = evaluate(workload.rows, values) * OPS[workload.op].totals if plan.flat else 0
+    """The split family's partial results, a slot for each. A flat plan's whole ones follow."""
+    whole = (
+        evaluate(workload.rows, values) * len(partial_results(workload.graph)) if plan.flat else 0
+    )
     return partial_elements(workload, plan, values) + whole
 
 
@@ -203,12 +231,14 @@ def partial_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]) 
     if plan.family != "split":
         return 0
     rows = plan.groups * plan.repeat * plan.position_threads * position_lanes(workload, plan)
-    return row_blocks(workload, plan, values) * (plan.parts * rows * OPS[workload.op].totals)
+    return row_blocks(workload, plan, values) * (
+        plan.parts * rows * len(partial_results(workload.graph))
+    )
 
 
 def anchor(workload: Workload) -> Operand:
     """The operand whose 16-byte boundaries the vectors follow."""
-    return workload.arrays[0] if workload.kind == "reduce" else workload.output
+    return workload.stored[0] if workload.stored else workload.lead
 
 
 def can_peel(workload: Workload) -> bool:
@@ -226,10 +256,10 @@ def is_peeled(workload: Workload, plan: Plan) -> bool:
 
 
 def straddles(workload: Workload, unit: int) -> bool:
-    """Whether a spatial softmax's tiles may start inside a `unit` of that many bytes."""
+    """Whether the tiles of a spatial output may start inside a `unit` of that many bytes."""
     if workload.kind != "normalize" or not workload.is_spatial:
         return False
-    output = workload.output
+    output = anchor(workload)
     whole = unit // output.itemsize
     return common_divisor(whole, output.offset, *output.strides[:-1]) < whole
 
@@ -258,7 +288,7 @@ def index_dtype(workload: Workload) -> str:
         return "int64"
     extents = [evaluate(extent, {}) for extent in workload.extents]
     reach = [evaluate(workload.rows, {}) * max(evaluate(workload.length, {}), 1)]
-    for array in workload.arrays:
+    for array in workload.operands:
         strides = (abs(evaluate(stride, {})) for stride in array.strides)
         reach.append(sum((extent - 1) * s for extent, s in zip(extents, strides, strict=True)))
     return "int32" if max(reach) <= _LARGEST_INT32_OFFSET else "int64"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two
-from ..workload.workload import VECTOR_BYTES
 from . import plan as geometry
 from .long_positions import shared, streamed_positions, wide_pairs
 from .plan import WARP, Plan
@@ -31,7 +31,7 @@ def spatial(problem: Problem) -> Plan:
     plan = _narrow_slice(problem) or wide_pairs(problem) or _in_one_block(problem)
     if plan and not problem.unbounded:
         return plan
-    tiles = [] if problem.unbounded or problem.workload.kind == "reduce" else shared(problem)
+    tiles = [] if problem.unbounded or not problem.workload.keeps_elements else shared(problem)
     return next((held for held in tiles if held), None) or streamed_positions(problem)
 
 

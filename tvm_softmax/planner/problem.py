@@ -17,7 +17,6 @@ from .space import widest_vector
 BLOCK, DATA_REGISTERS = 256, 64
 SMALL_BLOCK = 128
 RESIDENT_BLOCKS = 8
-PORTABLE_CLUSTER = 8
 SECTOR_BYTES, DRAM_BURST_BYTES, LINE_BYTES = 32, 64, 128
 # What is assumed of a symbolic size other than the axis.
 _TYPICAL_SIZE = 16

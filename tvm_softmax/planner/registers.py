@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from ..support.dtypes import ITEMSIZE
+from ..workload.expressions import Expression, is_reduction
+from ..workload.sizes import ceil_div
 from ..workload.workload import Workload
 from .plan import LARGEST_BLOCK, Plan
 
@@ -10,13 +14,30 @@ REGISTERS_PER_BLOCK = 65536
 _SPARE_WHEN_PACKED = 46
 
 
+@lru_cache(maxsize=4096)
 def registers_per_element(workload: Workload) -> int:
-    full = [o for o in workload.arrays[:-1] if o.dtype != "bool" and any(o.strides)]
-    return max(len(full), 1) * ITEMSIZE[workload.compute_dtype] // 4
+    """Enough for the loads that are in flight together, and for what outlives a reduction."""
+    early = {n for n, operand in enumerate(workload.inputs) if operand in workload.early}
+    loaded, waits, live = (set[Expression]() for _ in range(3))
+    for node in workload.graph.nodes:
+        if (node.op == "load" and node.value in early) or not loaded.isdisjoint(node.args):
+            loaded.add(node)
+        if is_reduction(node) or not waits.isdisjoint(node.args):
+            waits.add(node)
+        if node.varies and node in waits:
+            live |= {arg for arg in node.args if arg.varies and arg in loaded and arg not in waits}
+    kept = sum(ITEMSIZE[node.dtype] for node in live if node.dtype != "bool")
+    return ceil_div(max(kept, _bytes_in_flight(workload), ITEMSIZE[workload.compute_dtype]), 4)
+
+
+def _bytes_in_flight(workload: Workload) -> int:
+    return sum(operand.itemsize for operand in workload.early if operand.dtype != "bool")
 
 
 def data_registers(workload: Workload, plan: Plan) -> int:
-    return plan.elements * registers_per_element(workload) // (2 if plan.packed else 1)
+    if plan.packed:
+        return plan.elements * _bytes_in_flight(workload) // 4
+    return plan.elements * registers_per_element(workload)
 
 
 def resident_blocks(workload: Workload, plan: Plan) -> int:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
+from .devices import PORTABLE_CLUSTER
 from .plan import Plan
-from .problem import BLOCK, DATA_REGISTERS, PORTABLE_CLUSTER, RESIDENT_BLOCKS, Problem
+from .problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, Problem
 from .space import MOST_PARTIALS_PER_THREAD, MOST_STEPS, can_pack, family_of
 
 

@@ -1,14 +1,14 @@
-"""A spatial softmax's (axis x inner) slices as runs of memory, which a flat plan writes."""
+"""A spatial workload's (axis x inner) slices as runs of memory, which a flat plan writes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, evaluate, product
-from ..workload.workload import VECTOR_BYTES, Operand, Workload
+from ..workload.workload import Workload
 
 THREADS, ITEMS = 256, 4
 
@@ -18,25 +18,23 @@ def are_runs(workload: Workload) -> bool:
     inner, last = workload.extents[-1], len(workload.extents) - 1
     if workload.kind != "normalize" or workload.reduced_dims != [last - 1]:
         return False
-    even = all(array.strides[-2] == array.strides[-1] * inner for array in workload.arrays)
-    return even and isinstance(inner, int) and inner > 0 and workload.output.strides[-1] == 1
+    even = all(
+        array.strides[-2] == array.strides[-1] * inner
+        for array in (*workload.inputs, *workload.stored)
+    )
+    return even and isinstance(inner, int) and inner > 0 and workload.stored[0].strides[-1] == 1
 
 
 def as_rows(workload: Workload) -> Workload:
-    def merged(operand: Operand) -> Operand:
-        return replace(operand, strides=operand.strides[:-2] + operand.strides[-1:])
-
-    return replace(
-        workload,
+    return workload.with_strides(
+        lambda operand: operand.strides[:-2] + operand.strides[-1:],
         extents=(*workload.extents[:-2], product(workload.extents[-2:])),
         reduced=workload.reduced[:-1],
-        inputs=tuple(map(merged, workload.inputs)),
-        output=merged(workload.output),
     )
 
 
 def vector(workload: Workload) -> int:
-    return VECTOR_BYTES // max(array.itemsize for array in workload.arrays)
+    return VECTOR_BYTES // max(array.itemsize for array in (*workload.early, *workload.stored))
 
 
 def period(workload: Workload) -> int:

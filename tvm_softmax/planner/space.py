@@ -6,9 +6,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..support.dtypes import ITEMSIZE
+from ..support.dtypes import ITEMSIZE, NARROW, register_dtype
+from ..workload.layouts import VECTOR_BYTES
+from ..workload.merging import partial_results
 from ..workload.sizes import ceil_div, ceil_power_of_two, common_divisor, evaluate
-from ..workload.workload import OPS, VECTOR_BYTES, Workload
+from ..workload.workload import Workload
 from . import plan as geometry
 from . import slices
 from .devices import Device
@@ -28,7 +30,10 @@ _WORTH_PACKING = 32
 def widest_vector(workload: Workload, through_shared: bool = False) -> int:
     """The most elements that a thread can take as one vector."""
     anchor = geometry.anchor(workload)
-    moving = [anchor, *(array for array in workload.arrays[:-1] if array.strides[-1] == 1)]
+    moving = [
+        anchor,
+        *(array for array in (*workload.early, *workload.stored) if array.strides[-1] == 1),
+    ]
     vector = VECTOR_BYTES // max(2, *(array.itemsize for array in moving))
     if through_shared:
         return vector
@@ -40,14 +45,14 @@ def widest_vector(workload: Workload, through_shared: bool = False) -> int:
 
 
 def can_pack(workload: Workload, vector: int) -> bool:
-    """Whether a softmax's inputs all arrive two to a register."""
-    sixteen_bit = all(array.itemsize == 2 for array in workload.arrays[:-1])
-    return workload.kind == "normalize" and sixteen_bit and vector > 1
+    """Whether it must hold its inputs, and they all arrive two to a register."""
+    sixteen_bit = {array.dtype for array in workload.early} <= {*NARROW} and bool(workload.early)
+    return workload.keeps_elements and sixteen_bit and vector > 1
 
 
 def can_stage(workload: Workload) -> bool:
     """Whether a run of whole rows is a run of memory."""
-    if workload.kind == "map" or not workload.is_dense(workload.arrays[0]):
+    if workload.kind == "map" or workload.lead not in geometry.staging_rooms(workload):
         return False
     dims = workload.reduced_dims
     sizes_known = all(isinstance(size, int) and size for size in workload.extents[dims[0] :])
@@ -113,12 +118,16 @@ def _shared_bytes(workload: Workload, plan: Plan) -> int:
     rows = plan.groups * plan.repeat * plan.position_threads
     rows *= geometry.position_lanes(workload, plan)
     warps = plan.axis_threads * plan.position_threads // WARP
-    elements = rows * OPS[workload.op].totals * (warps * (warps > 1) + 2 * (plan.cluster > 1))
-    if plan.family == "short-rows":
-        staged = sum(map(workload.is_dense, workload.arrays[:-1]))
-        elements += staged * geometry.staged_elements(workload, plan)
+    elements = (
+        rows * len(partial_results(workload.graph)) * (warps * (warps > 1) + 2 * (plan.cluster > 1))
+    )
+    size = elements * ITEMSIZE[geometry.workspace_dtype(workload)]
+    for room in (
+        set(geometry.staging_rooms(workload).values()) if plan.family == "short-rows" else ()
+    ):
+        size += geometry.staged_elements(workload, plan) * ITEMSIZE[register_dtype(room.dtype)]
     # With room for the alignment of each buffer.
-    return elements * ITEMSIZE[workload.compute_dtype] + 512
+    return size + 512
 
 
 def items_for(workload: Workload, length: int, vector: int, axis_threads: int) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two
-from ..workload.workload import VECTOR_BYTES
 from . import plan as geometry
 from .plan import WARP, Plan
 from .problem import BLOCK, SECTOR_BYTES, SMALL_BLOCK, Problem

@@ -9,8 +9,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ..support.dtypes import NARROW
 from .matching import is_foldable, match
-from .terms import NARROW
 
 # TVM's operator patterns. Elementwise functions fuse into the reduction that reads them.
 _ELEMENTWISE, _REDUCTION, _TAKES_EPILOGUES, _OPAQUE = 0, 3, 4, 8
@@ -59,9 +59,9 @@ def _fuse(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[str, list[str]]]:
 
 def _needs_our_kernel(function: tirx.PrimFunc) -> bool:
     found = match(function)
-    if found is None or found.core is None:
+    if found is None or found.workload.kind == "map":
         return False
-    return found.workload.kind == "normalize" or found.core.result.dtype in NARROW
+    return found.workload.keeps_elements or found.workload.lead.dtype in NARROW
 
 
 def _has_booleans(function: tirx.PrimFunc) -> bool:
@@ -97,10 +97,13 @@ def _prologues(module: tvm.IRModule) -> Iterator[tuple[str, str]]:
         calls = {result: (name, arguments) for result, name, arguments in _calls(function)}
         readers = Counter(each for _, arguments in calls.values() for each in set(arguments))
         for name, arguments in calls.values():
-            softmax = match(module[name])
-            if softmax is None or softmax.workload.kind != "normalize":
+            found = match(module[name])
+            if found is None or found.workload.kind == "map" or not found.workload.loaded:
                 continue
-            waiting = [arguments[next(iter(softmax.names)).parameter]]
+            lead = found.parameters[found.workload.lead.name]
+            waiting = [
+                a for a, p in zip(arguments, module[name].params, strict=False) if p.same_as(lead)
+            ]
             while waiting:
                 value = waiting.pop()
                 if value in calls and readers[value] == 1 and is_foldable(module[calls[value][0]]):

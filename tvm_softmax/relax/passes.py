@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import tvm
@@ -9,13 +10,14 @@ from tvm import relax, te, topi
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
 
+from .. import ops
 from ..planner.devices import parse_device
 from ..planner.records import Records
+from ..support.dtypes import NARROW
 from .fusion import Fuse
 from .launch_guards import drop_empty_kernels, skip_empty_launches
 from .rule import Rule
 from .small_products import SmallProducts
-from .terms import NARROW
 
 
 def checked_target(target: Any) -> tvm.target.Target:
@@ -51,12 +53,22 @@ def _in_float32(builder: relax.BlockBuilder, call: Any) -> Any:
     return builder.call_te(wide, call.args[0], primfunc_name_hint=name)
 
 
+def _ours(definition: Any, builder: relax.BlockBuilder, call: Any) -> Any:
+    """The eager function's own graph, so that both share their tuning records."""
+    hint = definition.__name__
+    return builder.call_te(definition, call.args[0], int(call.attrs.axis), primfunc_name_hint=hint)
+
+
 def Legalize() -> tvm.transform.Pass:
     """`LegalizeOps`, except that 16-bit means, variances and deviations are found in float32.
 
     float16 ends at 65,504, for a count as for a sum.
     """
-    return relax.transform.LegalizeOps({f"relax.{name}": _in_float32 for name in _STATISTICS})
+    statistics = {f"relax.{name}": _in_float32 for name in _STATISTICS}
+    ours = {
+        f"relax.nn.{each.__name__}": partial(_ours, each) for each in (ops.softmax, ops.log_softmax)
+    }
+    return relax.transform.LegalizeOps(statistics | ours)
 
 
 def fusing_passes(target: tvm.target.Target) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ..ops.forms import Expr
+from ..ops.stages import Expr
 
 # An index into the input, and the weight of the element there.
 Tap = tuple[Expr, Expr]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.dlight import ScheduleRule
+from tvm.s_tir.dlight import gpu as stock
 
 from ..codegen.function import prim_func
 from ..cuda import gpu
@@ -19,8 +22,15 @@ from .matching import Match, match
 SCHEDULE = "tvm_softmax.schedule"
 
 
+def _starts_from_infinity(function: tirx.PrimFunc) -> bool:
+    blocks: list[Any] = []
+    tvm_ffi.structural_walk(function.body, (s_tir.SBlock, blocks.append))
+    starts = (getattr(block.init, "value", None) for block in blocks)
+    return any(isinstance(each, tirx.FloatImm) and math.isinf(each.value) for each in starts)
+
+
 class Rule(ScheduleRule):
-    """Schedules softmax, log_softmax, sums, means and maps, and declines all else.
+    """Schedules any row-wise function, and declines all else.
 
     Put it first in `ApplyDefaultSchedule`. `records` is a folder of tuning logs, or False for none.
     """
@@ -30,9 +40,12 @@ class Rule(ScheduleRule):
         self._records = records
 
     def apply(self, func: tirx.PrimFunc, target: Any, tunable: bool) -> s_tir.Schedule | None:
-        found = match(func) if target.kind.name == "cuda" else None
-        if found is None:
+        if target.kind.name != "cuda":
             return None
+        if (found := match(func)) is None:
+            # Stock cannot share the maxima of `ops` among threads. Its last resort does not try.
+            is_stuck = _starts_from_infinity(func)
+            return stock.Fallback().apply(func, target, tunable) if is_stuck else None
         workload, device = found.workload, gpu.device_for(target)
         if workload.symbols:
             cases = choose_cases(workload, device)
@@ -46,23 +59,14 @@ class Rule(ScheduleRule):
 
 
 def _scheduled(function: tirx.PrimFunc, found: Match, cases: tuple[Case, ...]) -> tirx.PrimFunc:
-    names = {**found.names, found.reading.output: "out"}
-    operands = {name: function.params[load.parameter] for load, name in names.items()}
     sizes, bindings = {}, []
-    for name, size in found.reading.sizes.items():
+    for name, size in found.sizes.items():
         if isinstance(size, tirx.Var) and dtype_of(size) == "int64":
             sizes[name] = size
         else:
             sizes[name] = tirx.Var(name, "int64")
             bindings.append(tirx.Bind(sizes[name], size.astype("int64")))
-    made = prim_func(
-        found.workload,
-        cases,
-        function.params,
-        operands,
-        sizes,
-        form=lambda m, _: found.form(m, sizes),
-    )
+    made = prim_func(found.workload, cases, function.params, found.parameters, sizes)
     # Relax's later passes expect a root block.
     root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*bindings, made.body))
     return function.with_body(s_tir.SBlockRealize([], True, root))

@@ -9,7 +9,12 @@ require_relay("tvm_softmax.relay")
 
 from .ansor import hardware_params, search_task, sketch_rule  # noqa: E402
 from .precision import mixed_precision  # noqa: E402
-from .schedules import schedule_elementwise, schedule_log_softmax, schedule_reduce, schedule_softmax
+from .schedules import (  # noqa: E402
+    schedule_elementwise,
+    schedule_log_softmax,
+    schedule_reduce,
+    schedule_softmax,
+)
 from .strategy import override, register, unregister  # noqa: E402
 
 __all__ = [

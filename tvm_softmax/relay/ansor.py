@@ -10,9 +10,10 @@ import tvm
 from tvm import auto_scheduler, relay
 from tvm.auto_scheduler.loop_state import State
 
+from ..api.operators import describe, inputs_of
 from ..api.parsing import parse_op
 from ..support.dtypes import ITEMSIZE, parse_dtype
-from ..workload.workload import VECTOR_BYTES, check_axes
+from ..workload.layouts import VECTOR_BYTES
 from .graph import Declined, DenseCall, Graph, is_total, read, stages
 from .layout import readers_of
 from .strategy import override
@@ -67,7 +68,9 @@ def search_task(
 ) -> Any:
     """The `SearchTask` of "softmax", "log_softmax", "reduce_sum", "reduce_mean" or "sigmoid"."""
     op = parse_op(op)
-    problem = DenseCall(op, tuple(shape), check_axes(op, axis, len(shape)), parse_dtype(dtype))
+    dtype = parse_dtype(dtype)
+    origin: Any = describe(op, inputs_of(op, tuple(shape), dtype), axis)[0].origin
+    problem = DenseCall(op, origin[0], origin[1], dtype)
     try:
         return task_for(problem, target)
     except Declined as reason:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tvm import te, tir
 
-from ..ops.definitions import define
+from .. import ops
+from ..api.operators import describe, options_of
+from ..ops.stages import WIDENED_FROM
 from ..planner.plan import index_dtype
 from ..support.dtypes import FLOATS
-from ..workload.workload import Workload, dense, describe
+from ..workload.layouts import dense
+from ..workload.workload import Workload
 
 Tensor = Any
-_WIDENED = "tvm_softmax.widened"
 
 
 class Declined(Exception):
@@ -34,9 +37,10 @@ class DenseCall(NamedTuple):
     def of(cls, workload: Workload) -> DenseCall:
         """The problem of lowest rank that has this workload."""
         shape: Any = workload.extents
-        return cls(workload.op, shape, tuple(workload.reduced_dims), workload.arrays[0].dtype)
+        return cls(workload.name, shape, tuple(workload.reduced_dims), workload.lead.dtype)
 
     @property
+    @lru_cache(maxsize=256)  # noqa: B019
     def workload(self) -> Workload:
         return describe(self.op, {"x": dense(self.shape, self.dtype)}, self.axes)[0]
 
@@ -52,8 +56,9 @@ class DenseCall(NamedTuple):
         """
         held = self.workload.is_spatial and self.workload.kind == "normalize"
         widen = self.dtype == "bfloat16" or (self.dtype == "float16" and held)
-        inputs = {"x": _widened(x) if widen else x}
-        return define(self.op, inputs, self.axes, keepdims=keepdims, out_dtype=self.dtype)
+        given = {"axis": self.axes, "keepdims": keepdims}
+        options = {name: value for name, value in given.items() if name in options_of(self.op)}
+        return getattr(ops, self.op)(_widened(x) if widen else x, **options)
 
     def check(self) -> None:
         if self.dtype not in FLOATS:
@@ -102,11 +107,13 @@ def is_total(tensor: Tensor) -> bool:
 
 
 def _widened(x: Tensor) -> Tensor:
-    return te.compute(x.shape, lambda *i: x(*i).astype("float32"), "widened", attrs={_WIDENED: 1})
+    return te.compute(
+        x.shape, lambda *i: x(*i).astype("float32"), "widened", attrs={WIDENED_FROM: str(x.dtype)}
+    )
 
 
 def _is_widened(tensor: Tensor) -> bool:
-    return isinstance(tensor.op, te.ComputeOp) and _WIDENED in tensor.op.attrs
+    return isinstance(tensor.op, te.ComputeOp) and WIDENED_FROM in tensor.op.attrs
 
 
 def _loads(tensor: Tensor) -> list[Any]:

@@ -10,8 +10,8 @@ from tvm import te
 from ..planner import plan as geometry
 from ..planner.plan import Plan
 from ..support.dtypes import FLOATS, ITEMSIZE
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div
-from ..workload.workload import VECTOR_BYTES
 from .graph import Graph, Tensor, streams
 
 Stage = Any

@@ -17,6 +17,7 @@ import tvm
 from tvm import auto_scheduler, autotvm
 from tvm.auto_scheduler import measure_record
 
+from ..api.operators import NAMED_OPS
 from ..planner.logs import FAILED_SECONDS, Trial, best_first
 from ..support.errors import MissingPartError, import_optional
 from ..support.files import write_text
@@ -40,7 +41,7 @@ _one_build = threading.Lock()
 
 def _problem(workload: Workload) -> DenseCall:
     problem = DenseCall.of(workload)
-    if len(workload.inputs) > 1 or problem.workload != workload:
+    if len(workload.inputs) > 1 or workload.name not in NAMED_OPS or problem.workload != workload:
         raise Declined("Relay's operators take one dense array, and keep its type")
     if workload.origin:
         # Ansor's key is the whole computation, with its axes as the model has them.

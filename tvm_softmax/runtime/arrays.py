@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..support.dtypes import FLOATS, ITEMSIZE, numpy_dtype
-from ..workload.workload import VECTOR_BYTES, Layout, dense
+from ..workload.layouts import VECTOR_BYTES, Layout, dense
 from . import dlpack
 
 HOST = -1

@@ -6,7 +6,7 @@ import ctypes
 from typing import Any
 
 from ..support.dtypes import ITEMSIZE
-from ..workload.workload import dense_strides
+from ..workload.layouts import dense_strides
 
 HOST_TYPES = (1, 3)  # kDLCPU, kDLCUDAHost
 _GPU_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged

@@ -12,21 +12,25 @@ import numpy as np
 
 from ..cuda import gpu
 from ..support.forking import unforked
-from ..workload.workload import VECTOR_BYTES, Layout
+from ..workload.layouts import VECTOR_BYTES, Layout
 from .arrays import as_bits, byte_span
 from .programs import BoundProgram
 
 
 def run(
-    program: BoundProgram, layouts: Sequence[Layout], pointers: Sequence[Any], fresh_output: bool
+    program: BoundProgram,
+    layouts: Sequence[Layout],
+    pointers: Sequence[Any],
+    outputs: int,
+    fresh_outputs: bool,
 ) -> None:
-    """`layouts` and `pointers` are those of the inputs, then the output."""
+    """`layouts` and `pointers` are those of the inputs, then of the `outputs`."""
     if gpu.count():
-        _through_gpu(program, layouts, pointers)
+        _through_gpu(program, layouts, pointers, outputs)
         return
     _notice()
-    if fresh_output:
-        bits = as_bits(layouts[-1], pointers[-1])
+    for place in range(-outputs, 0) if fresh_outputs else ():
+        bits = as_bits(layouts[place], pointers[place])
         bits[...] = np.iinfo(bits.dtype).max
     spans = zip(pointers, map(byte_span, layouts), strict=True)
     memory = [(pointer + low, pointer + high) for pointer, (low, high) in spans if high]
@@ -41,7 +45,9 @@ def _notice() -> None:
     )
 
 
-def _through_gpu(program: BoundProgram, layouts: Sequence[Layout], pointers: Sequence[Any]) -> None:
+def _through_gpu(
+    program: BoundProgram, layouts: Sequence[Layout], pointers: Sequence[Any], outputs: int
+) -> None:
     device = gpu.get()
     with ExitStack() as allocations:
 
@@ -53,20 +59,22 @@ def _through_gpu(program: BoundProgram, layouts: Sequence[Layout], pointers: Seq
             start = allocations.enter_context(device.memory(phase + high - low))
             return start + phase, low, high - low
 
-        values = list(pointers[:-1])
-        for index, (layout, pointer) in enumerate(zip(layouts, values, strict=False)):
+        values, rooms = list(pointers), []
+        for index, (layout, pointer) in enumerate(zip(layouts, pointers, strict=True)):
             if byte_span(layout)[1]:
                 start, low, size = room_for(layout, pointer)
-                device.upload(start, pointer + low, size)
                 values[index] = start - low
-        out, pointer = layouts[-1], pointers[-1]
-        start, low, size = room_for(out, pointer)
+                if index < len(layouts) - outputs:
+                    device.upload(start, pointer + low, size)
+                else:
+                    rooms.append((layout, pointer, start, low, size))
         workspace = allocations.enter_context(device.memory(program.workspace_bytes))
-        program.run_on_gpu(0, [*values, start - low, workspace], 0)
-        target = as_bits(out, pointer)
-        if size == target.nbytes:
-            device.download(pointer + low, start, size)
-        else:  # The gaps between its elements are not ours to write.
-            landing = np.empty(size, np.uint8)
-            device.download(landing.ctypes.data, start, size)
-            target[...] = as_bits(out, landing.ctypes.data - low)
+        program.run_on_gpu(0, [*values, workspace], 0)
+        for out, pointer, start, low, size in rooms:
+            target = as_bits(out, pointer)
+            if size == target.nbytes:
+                device.download(pointer + low, start, size)
+            else:  # The gaps between its elements are not ours to write.
+                landing = np.empty(size, np.uint8)
+                device.download(landing.ctypes.data, start, size)
+                target[...] = as_bits(out, landing.ctypes.data - low)

@@ -7,7 +7,7 @@ import hashlib
 import importlib.metadata
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -33,8 +33,6 @@ class Program:
     cases: tuple[Case, ...]
     index_dtype: str
     arch: str
-    # A form other than the operator's own. A dataclass's repr must identify it.
-    form: Any = None
 
     @property
     def source(self) -> str:
@@ -61,17 +59,15 @@ def _source(program: Program) -> str:
     def generate() -> bytes:
         from ..codegen.lowering import cuda_source, flat_function
 
-        function = flat_function(program.workload, program.cases, program.index_dtype, program.form)
+        function = flat_function(program.workload, program.cases, program.index_dtype)
         return cuda_source(function, program.arch).encode()
 
-    if program.form is not None and not is_dataclass(program.form):
-        return generate().decode()  # A function's repr says nothing of its code.
     return disk.fetch("source", (program, generator_version()), generate).decode()
 
 
 class BoundProgram:
-    """A program with its sizes known. It runs on `values`: a pointer or number for each input of
-    the workload, the output's pointer, and the workspace's."""
+    """A program with its sizes known. It runs on `values`: a pointer or number for each of the
+    workload's arguments, and then the workspace's pointer."""
 
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
         workload = program.workload
@@ -83,14 +79,14 @@ class BoundProgram:
             skipped += len(geometry.grids(workload, self.plan, sizes))
         self.launches = geometry.launches(workload, self.plan, sizes)
         elements = geometry.workspace_elements(workload, self.plan, sizes)
-        self.workspace_bytes = elements * ITEMSIZE[workload.compute_dtype]
+        self.workspace_bytes = elements * ITEMSIZE[geometry.workspace_dtype(workload)]
         self._first_kernel = skipped
         self._sizes = tuple(sizes.values())
-        operands = (*workload.inputs, workload.output)
-        self._names = [o.name if o.by_value else f"{o.name}_ptr" for o in operands]
+        operands = workload.arguments.values()
+        self._names = [o.name if o.role == "scalar" else f"{o.name}_ptr" for o in operands]
         self._names += [f"{WORKSPACE}_ptr", *sizes]
         # Kernels index from the 16-byte boundary below each array.
-        self._rewind = [operand.offset * operand.itemsize for operand in operands] + [0]
+        self._rewind = [(o.offset - o.skipped) * o.itemsize for o in operands] + [0]
         self._rewinds = any(self._rewind)
         self._launchers: dict[int, list[tuple[gpu.Launcher, _Picker]]] = {}
 
@@ -98,7 +94,7 @@ class BoundProgram:
         """Each kernel's name and launch, and what picks its arguments out of `_arguments`."""
         kernels: list[tuple[str, geometry.Launch, _Picker]] = []
         for index, launch in enumerate(self.launches, self._first_kernel):
-            name = f"{self.program.workload.op}_kernel" + (f"_{index}" if index else "")
+            name = f"{self.program.workload.name}_kernel" + (f"_{index}" if index else "")
             parameters = signatures(self.program.source)[name].names
             places = [self._names.index(each) for each in parameters]
             # With one place, itemgetter would give a bare value.
@@ -130,9 +126,9 @@ class BoundProgram:
             emulator.run(self.program.source, name, launch, pick(arguments), memory)
 
 
-def bind(workload: Workload, plan: Plan, arch: str, form: Any = None) -> BoundProgram:
+def bind(workload: Workload, plan: Plan, arch: str) -> BoundProgram:
     """The kernels for a workload of known sizes. Other sizes with the same plan share them."""
     general, sizes = generalize(workload, plan)
     return BoundProgram(
-        Program(general, (Case(plan),), geometry.index_dtype(workload), arch, form), sizes
+        Program(general, (Case(plan),), geometry.index_dtype(workload), arch), sizes
     )

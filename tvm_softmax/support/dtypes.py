@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-ITEMSIZE = {"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+NARROW = FLOATS[:2]
+INTEGERS = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
+ITEMSIZE = {"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8} | INTEGERS
 
 _SPELLINGS = {
     spelling: name
@@ -29,6 +31,20 @@ def parse_dtype(dtype: Any, argument: str = "dtype") -> str:
     if name is None:
         raise TypeError(f"{argument} must be one of {', '.join(FLOATS)}, not {text!r}")
     return name
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in FLOATS
+
+
+def widened(dtype: str) -> str:
+    """The type that a graph computes in."""
+    return "float32" if dtype in NARROW else dtype
+
+
+def register_dtype(dtype: str) -> str:
+    """The type that a kernel holds a value in."""
+    return "int32" if ITEMSIZE[widened(dtype)] < 4 else widened(dtype)
 
 
 def promote(dtypes: Iterable[str]) -> str:

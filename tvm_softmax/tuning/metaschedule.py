@@ -15,14 +15,12 @@ from ..planner import logs
 from ..planner.logs import Trial
 from ..planner.plan import Plan
 from ..planner.space import verify
-from ..runtime import programs as program
+from ..runtime import programs
 from ..workload.workload import Workload
 from . import loop
 from .job import Job, Outcome
-from .loop import UntunableError
 from .pool import Runners
 from .runner import Json
-from .sources import is_tunable
 from .worker import CallError, Worker, preload, without_torch
 
 _MOST_COMPILERS, _COMPILE_SECONDS = 16, 120
@@ -32,7 +30,7 @@ _MARGIN = 1.003
 
 def _source_of(workload: Workload, plan: Plan, arch: str, machine: str | None) -> str:
     """The source that the eager functions would run. Its code for `machine` goes in the cache."""
-    source = program.bind(workload, plan, arch).program.source
+    source = programs.bind(workload, plan, arch).program.source
     if machine == logs.EMULATOR:
         compiler.shared_library(source, settings.checked)
     elif machine:
@@ -44,7 +42,7 @@ class Compilers:
     """Workers that turn plans into source. They end with `owner`."""
 
     def __init__(self, count: int, owner: ExitStack) -> None:
-        self.workers = [Worker(preload, f"{program.__package__}.lowering") for _ in range(count)]
+        self.workers = [Worker(preload, "tvm_softmax.codegen.lowering") for _ in range(count)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self.workers:
             owner.callback(worker.close)
@@ -66,8 +64,6 @@ class _Task:
     ) -> None:
         from .search import Search
 
-        if not is_tunable(workload):
-            raise UntunableError("only the named operators can be tuned, without fused operands")
         key, device = logs.key_of(workload), runners.device
         self._search, self.record = Search(workload, device), partial(log.add, key)
         self.default, self.observe = self._search.default, self._search.observe

@@ -21,7 +21,7 @@ from .job import Tracker
 from .runner import Json, Runner
 from .worker import CallError, Worker, preload, without_torch
 
-_DESCRIBE, _MEASURE = "tvm_softmax.tuning.v1.describe", "tvm_softmax.tuning.v1.measure"
+_DESCRIBE, _MEASURE = "tvm_softmax.tuning.v2.describe", "tvm_softmax.tuning.v2.measure"
 _PORTS_TO_TRY = 100
 # What a server may need beyond a candidate's own time, to restart its worker for example.
 _SLACK_SECONDS = 120

@@ -18,7 +18,8 @@ from ..measure.machines import Launches, process_machine
 from ..planner.logs import plan_from
 from ..runtime.programs import Program, bind
 from ..support.errors import DeviceError
-from ..workload.workload import Operand, Workload
+from ..workload import serial
+from ..workload.workload import Workload
 from .worker import CallError, Worker
 
 Json = dict[str, Any]
@@ -28,14 +29,7 @@ _current_arrays = ExitStack()
 
 def request(workload: Workload, candidates: list[Json], rounds: int = 0) -> Json:
     """Asks for each candidate's time: once and briefly, or in `rounds` careful turns."""
-    return {"workload": asdict(workload), "candidates": candidates, "rounds": rounds}
-
-
-def _workload_from(stored: Json) -> Workload:
-    operands = *stored["inputs"], stored["output"]
-    *inputs, output = (Operand(**each | {"strides": tuple(each["strides"])}) for each in operands)
-    dims = tuple(stored["extents"]), tuple(stored["reduced"])
-    return Workload(stored["op"], *dims, tuple(inputs), output, stored["compute_dtype"])
+    return {"workload": serial.dumps(workload), "candidates": candidates, "rounds": rounds}
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ def _program(workload: Workload, candidate: Json, arch: str) -> Any:
 
 def _measure(request: Json, emulate: bool) -> Json:
     """Any exception means that the device's memory or context can no longer be trusted."""
-    workload, machine = _workload_from(request["workload"]), process_machine(emulate)
+    workload, machine = serial.loads(request["workload"]), process_machine(emulate)
     arrays = _arrays(workload, emulate)
     programs = [_program(workload, each, machine.device.arch) for each in request["candidates"]]
     for program in programs:

@@ -8,9 +8,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from ..api.operators import describe, inputs_of
 from ..api.parsing import parse_axis, parse_op, parse_shape
 from ..support.dtypes import parse_dtype
-from ..workload.workload import NUMBER, OPS, Workload, dense, describe
+from ..workload.layouts import NUMBER
+from ..workload.workload import Workload
 
 FIELDS = ("shape", "op", "axis", "opset", "dtype", "out_dtype", "scale", "bias", "mask")
 MOST_WORKLOADS = 1000
@@ -34,29 +36,17 @@ def workload_from(words: Mapping[str, str]) -> Workload:
     shape = parse_shape(words["shape"])
     if 0 in shape:
         raise ValueError(f"the shape {words['shape']!r} is empty, which leaves nothing to tune")
-    inputs = {name: dense(shape, dtype) for name in OPS[op].inputs}
     scale = words.get("scale", "no").lower()
     if scale not in _YES + _NO and not re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", scale):
         raise ValueError(f"scale must be yes, no or a number, not {scale!r}")
-    if scale not in _NO:
-        inputs["scale"] = NUMBER
-    for name, kind in (("bias", dtype), ("mask", "bool")):
-        if name in words:
-            inputs[name] = dense(parse_shape(words[name]), kind)
-    if extra := [name for name in inputs if name not in OPS[op].inputs + OPS[op].options]:
-        raise ValueError(f"{op} has no {extra[0]}")
+    operands = {name: parse_shape(words[name]) for name in ("bias", "mask") if name in words}
+    inputs = inputs_of(op, shape, dtype, scale=None if scale in _NO else NUMBER, **operands)
     if not words.get("opset", "1").isdecimal():
         raise ValueError(f"opset must be a whole number, not {words['opset']!r}")
     opset = int(words["opset"]) if "opset" in words else None
     axis = parse_axis(words.get("axis"), op, len(shape), opset)
     out_dtype = parse_dtype(words["out_dtype"], "out_dtype") if "out_dtype" in words else None
     return describe(op, inputs, axis, out_dtype=out_dtype)[0]
-
-
-def is_tunable(workload: Workload) -> bool:
-    """A user's function or a fused operand has mathematics that the workload does not hold."""
-    op = OPS[workload.op]
-    return bool(op.inputs) and all(each.name in op.inputs + op.options for each in workload.inputs)
 
 
 def named(workloads: Iterable[tuple[str, Workload]]) -> dict[str, Workload]:
@@ -81,12 +71,11 @@ def named(workloads: Iterable[tuple[str, Workload]]) -> dict[str, Workload]:
 
 
 def of_model(path: Path, found: list[Workload]) -> dict[str, Workload]:
-    """Those of a model's workloads that can be tuned."""
-    if fused := [str(each) for each in found if not is_tunable(each)]:
-        _log.warning("left to the planner, as they fuse other operators: %s", "; ".join(fused))
-    if len(fused) == len(found):
-        raise ValueError(f"{path} has no softmax or sum of known sizes to tune: see --input-shape")
-    return named(("", each) for each in found if is_tunable(each))
+    if not found:
+        raise ValueError(
+            f"{path} has no kernel of ours with known sizes to tune: see --input-shape"
+        )
+    return named(("", each) for each in found)
 
 
 def _column(cell: str) -> str | None:

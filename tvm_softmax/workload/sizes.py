@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -62,3 +63,37 @@ def ceil_power_of_two(number: int) -> int:
 
 def floor_power_of_two(number: int) -> int:
     return 1 << (max(number, 1).bit_length() - 1)
+
+
+def symbol(name: str, factor: int = 1) -> Symbolic:
+    return Symbolic((name,), factor)
+
+
+def count(shape: Iterable[Size]) -> Size:
+    """A product that tells shapes apart even when they are empty."""
+    return product(size or symbol("empty") for size in shape)
+
+
+def magnitude(size: Size) -> int:
+    """A number to put sizes in order by."""
+    return size.factor * 1024 ** len(size.names) if isinstance(size, Symbolic) else size
+
+
+def total(first: Size | None, second: Size) -> Size | None:
+    """Their sum, or None if that is no product of sizes."""
+    if first == 0 or second == 0:
+        return second if first == 0 else first
+    if isinstance(first, Symbolic) and isinstance(second, Symbolic) and first.names == second.names:
+        return Symbolic(first.names) * (first.factor + second.factor)
+    return first + second if isinstance(first, int) and isinstance(second, int) else None
+
+
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless `divisor` is known to divide `size`."""
+    top, bottom = (s if isinstance(s, Symbolic) else Symbolic((), s) for s in (size, divisor))
+    if size == 0:
+        return 0
+    if divisor == 0 or top.factor % bottom.factor or Counter(bottom.names) - Counter(top.names):
+        return None
+    names = (Counter(top.names) - Counter(bottom.names)).elements()
+    return product(map(symbol, names)) * (top.factor // bottom.factor)

@@ -71,6 +71,9 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __flush_to_zero(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
 inline float __expf(float x) { return exp2f(x * 1.4426950408889634f); }
+extern "C" float ldexpf(float, int) noexcept;
+extern "C" double ldexp(double, int) noexcept;
+#define __popcll __builtin_popcountll
 #define __exp10f exp10f
 #define __logf logf
 #define __log2f log2f
@@ -150,8 +153,9 @@ using __nv_bfloat162 = nv_bfloat162;
 #define __floats2bfloat162_rn nv_bfloat162
 inline half __ushort_as_half(unsigned short bits) { return same_bits<half>(bits); }
 template <int Fraction>
-inline Float16Pair<Fraction> __hmax2(Float16Pair<Fraction> a, Float16Pair<Fraction> b) {
-  return {fmaxf(a.x, b.x), fmaxf(a.y, b.y)};
+inline Float16Pair<Fraction> __hmax2_nan(Float16Pair<Fraction> a, Float16Pair<Fraction> b) {
+  auto larger = [](float x, float y) { return x > y || x != x ? x : y; };
+  return {larger(a.x, b.x), larger(a.y, b.y)};
 }
 template <class T> inline bool __hgt(T a, T b) { return a > b; }
 template <class T> inline bool __hlt(T a, T b) { return a < b; }

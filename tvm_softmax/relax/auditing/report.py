@@ -17,6 +17,7 @@ from ...cuda import gpu
 from ...planner.devices import DEFAULT_ARCH, Device
 from ...planner.plan import Launch
 from .. import passes
+from ..matching import why_not_ours
 from ..rule import SCHEDULE
 from .sampling import SECTOR_BYTES, Sample, sample
 
@@ -43,6 +44,8 @@ class KernelReport:
     # None where it depends on the data.
     launch: Launch | None
     findings: tuple[Finding, ...]
+    # Why our pipeline leaves it to stock TVM, if it does.
+    not_ours: str = ""
 
 
 def _findings(seen: Sample, device: Device) -> Iterator[Finding]:
@@ -158,7 +161,10 @@ def audit(
                 after = (r for each in successors for r in _reports(each, ours[each], target))
                 left = {finding.cause for report in after for finding in report.findings}
                 reports[name] = [_with_cures(report, left) for report in reports[name]]
-    return [report for each in reports.values() for report in each]
+    with target:
+        fused = tvm.transform.Sequential(passes.fusing_passes(target))(module)
+    reasons = {name: why_not_ours(fused[name]) if name in fused else "" for name in reports}
+    return [replace(one, not_ours=reasons[name]) for name, each in reports.items() for one in each]
 
 
 def _with_cures(report: KernelReport, left: Collection[str]) -> KernelReport:

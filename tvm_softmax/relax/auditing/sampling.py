@@ -18,7 +18,7 @@ from tvm import tirx
 
 from ...ops.compat import dtype_of
 from ...planner.plan import WARP, Launch
-from ..terms import NARROW
+from ...support.dtypes import NARROW
 
 SECTOR_BYTES = 32
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from ...ops.forms import Expr
+from ...ops.stages import Expr
 from ..resizing import COORDINATES, CROP, ROUNDINGS, TAPS, Method, Stretch, exact_quotient, real
 from ..resizing import resize as definition
 from .values import axes_of, numbers, shape_of

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from ...ops.forms import Expr
+from ...ops.stages import Expr
 
 
 def shape_of(x: Any) -> list[Expr]:

@@ -1,15 +1,28 @@
-"""What each operator should give, in float64 NumPy, and how far off a result may be."""
+"""What each built-in operator should give, written apart from its definition, and how far off a
+result may be."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from ..workload.workload import OPS
 
+class Op(NamedTuple):
+    kind: str
+    inputs: tuple[str, ...] = ("x",)
+    options: tuple[str, ...] = ()
+
+
+OPS = {
+    **dict.fromkeys(("softmax", "log_softmax"), Op("normalize", options=("scale", "bias", "mask"))),
+    **dict.fromkeys(("softmax_backward", "log_softmax_backward"), Op("normalize", ("y", "dy"))),
+    **dict.fromkeys(("logsumexp", "reduce_sum", "reduce_mean"), Op("reduce")),
+    "sigmoid": Op("map"),
+    "sigmoid_backward": Op("map", ("y", "dy")),
+}
 _RELATIVE_ERROR = {False: 2e-5, True: 1e-12}
 _MAY_BE_ZERO = 1e-30
 

@@ -1,0 +1,176 @@
+"""`build`: from an operator and a shape, or from TE tensors, to a `Kernel`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..cuda import gpu
+from ..planner.devices import Device
+from ..runtime.calls import Described, Options
+from ..support.dtypes import is_float, parse_dtype
+from ..workload.describing import with_sizes
+from ..workload.layouts import LARGEST_TENSOR, NUMBER, Layout, axis_tuple, dense
+from ..workload.sizes import Size, symbol
+from .definitions import described
+from .kernel import Kernel
+from .operators import NAMED_OPS, OPERANDS, definition_of, inputs_of, options_of
+from .user_function import UserFunction, input_names
+
+
+class _Shapes:
+    """The user's names for sizes never reach generated code: they map to n0, n1 and so on."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[str, str] = {}
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {inner: name for name, inner in self._symbols.items()}
+
+    def parse(self, shape: Any, argument: str) -> tuple[Size, ...]:
+        if isinstance(shape, numbers.Integral):
+            shape = (shape,)
+        if isinstance(shape, str) or not hasattr(shape, "__iter__"):
+            raise TypeError(f"{argument} must be a tuple of sizes, not {shape!r}")
+        sizes: list[Size] = []
+        for size in shape:
+            if isinstance(size, str) and size.strip().isdecimal():
+                raise TypeError(f"{argument} has the text {size!r}: give a number, or a name")
+            if isinstance(size, str):
+                sizes.append(symbol(self._symbols.setdefault(size, f"n{len(self._symbols)}")))
+            elif isinstance(size, bool) or not hasattr(size, "__index__"):
+                raise TypeError(f"{argument} must hold integers and names, not {size!r}")
+            elif operator.index(size) < 0:
+                raise ValueError(f"{argument} has the negative size {size}; a name is symbolic")
+            else:
+                sizes.append(operator.index(size))
+        if math.prod(size for size in sizes if isinstance(size, int)) > LARGEST_TENSOR:
+            raise ValueError(f"{argument} has more than 2^40 elements")
+        return tuple(sizes)
+
+
+class _Tensors:
+    """A TE graph with its own types and shapes, as a definition."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        from ..ops.compat import dtype_of, require_current, tir, tvm
+        from ..ops.reader import read_tensors
+
+        require_current("Building TE tensors")
+        if not all(isinstance(each, tvm.te.Tensor | tir.Var) for each in tensors):
+            raise TypeError("the list must hold te.Tensors: the placeholders, then the outputs")
+        # An integer variable is a size, which a call reads off its arrays.
+        tensors = [t for t in tensors if isinstance(t, tvm.te.Tensor) or is_float(dtype_of(t))]
+        outputs = [
+            t for t in tensors if hasattr(t, "op") and not isinstance(t.op, tvm.te.PlaceholderOp)
+        ]
+        given = tensors[: len(tensors) - len(outputs)]
+        if (
+            not outputs
+            or not given
+            or any(a is not b for a, b in zip(outputs, tensors[len(given) :], strict=True))
+        ):
+            raise ValueError("the list must hold the placeholders, and then at least one output")
+        named = dict(zip(input_names(len(given)), given, strict=True))
+        self._reading, translator = read_tensors(named, outputs)
+        self.name = str(outputs[0].op.name)
+        self.inputs = {
+            name: dense([*map(translator.size, each.shape)], str(each.dtype))
+            if hasattr(each, "op")
+            else NUMBER
+            for name, each in named.items()
+        }
+        self.symbols = {inner: str(size) for inner, size in translator.sizes.items()}
+        for inner, size in self.symbols.items():
+            if not any(symbol(inner) in each.shape for each in self.inputs.values()):
+                raise ValueError(
+                    f"the size {size} must be a dimension of an input, for a call to know it"
+                )
+
+    def describe(
+        self, inputs: Mapping[str, Layout], options: Options = (), outs: Sequence[Layout] = ()
+    ) -> Described:
+        actual = {
+            size: own
+            for name, built in self.inputs.items()
+            for size, own in zip(built.shape, inputs[name].shape, strict=True)
+        }
+        reading = with_sizes(self._reading, {name: actual[symbol(name)] for name in self.symbols})
+        return described(reading, inputs, outs, len(reading.outputs) > 1)
+
+
+def _built_in(op: str, shape: Any, dtype: str, device: Device, options: dict[str, Any]) -> Kernel:
+    if unknown := [name for name in options if name not in options_of(op)]:
+        known = ", ".join(options_of(op)) or "none"
+        raise TypeError(f"{unknown[0]} is not an option of this op; its options are: {known}")
+    shapes, operands, constants = _Shapes(), dict[str, Any](), {}
+    shape, options = shapes.parse(shape, "shape"), {**options_of(op), **options}
+    for name in OPERANDS:
+        given = options.pop(name, None)
+        if isinstance(given, numbers.Real) and name != "mask":
+            operands[name], constants[name] = NUMBER, float(given)
+        elif given is not None:
+            operands[name] = shapes.parse(given, name) or (() if name == "mask" else NUMBER)
+    if options.get("axis") is not None:
+        options["axis"] = axis_tuple(options["axis"])
+    if "keepdims" in options:
+        options["keepdims"] = bool(options["keepdims"])
+    if options.get("out_dtype") is not None:
+        options["out_dtype"] = parse_dtype(options["out_dtype"], "out_dtype")
+    inputs = inputs_of(op, shape, dtype, **operands)
+    return Kernel(
+        op, definition_of(op), inputs, shapes.names, device, tuple(options.items()), constants
+    )
+
+
+def _device_of(target: Any) -> Device:
+    if target in (None, "cuda", {"kind": "cuda"}):
+        target = gpu.default_device()
+    elif isinstance(target, str) and "/" in target:  # A tag, such as nvidia/nvidia-h100.
+        from ..ops.compat import tvm
+
+        target = tvm.target.Target(target)
+    return gpu.device_for(target)
+
+
+def build(
+    op: str | UserFunction | Sequence[Any],
+    shape: Sequence[int | str] | None = None,
+    *,
+    dtype: Any = "float32",
+    target: Any = None,
+    **options: Any,
+) -> Kernel:
+    """Compiles `op` for arrays of `shape`. It is a function's name, or from `rowwise` or
+    `elementwise`. Or it is a list of TE placeholders and then outputs, which needs no shape.
+
+    A string in `shape` is a symbolic size. `options` are that function's own. For an operand that
+    comes at run time give its shape, as in `mask=(32, 1, 1, 512)` or `scale=()`. `target` is an
+    architecture such as "sm_90" or a TVM target; it defaults to the first GPU.
+
+    >>> kernel = build("softmax", (1, 15, 336, 448), axis=1, target="sm_90")
+    >>> len(kernel.launches)
+    1
+    """
+    if isinstance(op, str) and op in NAMED_OPS:
+        return _built_in(op, shape, parse_dtype(dtype), _device_of(target), options)
+    if not isinstance(op, UserFunction | list | tuple):
+        kinds = "a list of TE tensors, from rowwise() or elementwise(), or one of"
+        raise ValueError(f"op must be {kinds} {', '.join(NAMED_OPS)}, not {op!r}")
+    if options:
+        raise TypeError(f"{min(options)} is not an option of this op; its options are: none")
+    if isinstance(op, UserFunction):
+        shapes = _Shapes()
+        layout = dense(shapes.parse(shape, "shape"), parse_dtype(dtype))
+        inputs = dict.fromkeys(op._required_inputs(), layout)
+        return Kernel(op.__name__, op._definition, inputs, shapes.names, _device_of(target))
+    if shape is not None or dtype != "float32":
+        raise TypeError("TE tensors have their own shapes and types: give no shape or dtype")
+    graph = _Tensors(op)
+    return Kernel(
+        graph.name, graph, graph.inputs, graph.symbols, _device_of(target), takes_outputs=True
+    )

@@ -1,0 +1,89 @@
+"""The values of a row graph in a thread: for its rows, and for the elements that it has loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..workload.expressions import Expression, rewrite, walk
+from ..workload.rewrites import with_row_divisions
+from . import intrinsics, scalars
+from .access import Fragment, Held
+from .intrinsics import Expr
+from .stages import Stage
+from .tile import Tile
+
+# What a thread holds for its rows. The stages are indexed by (repeat, position lane).
+Known = dict[Expression, Stage]
+
+
+class Loaded(NamedTuple):
+    """A fragment in registers, by each input's place. Its indices are (repeat, item, lane)."""
+
+    fragment: Fragment
+    inputs: Mapping[int, Held]
+
+
+def _uniform(tile: Tile, node: Expression) -> Expr:
+    """What is the same in every thread."""
+    context = tile.context
+    if node.op in ("length", "size"):
+        return context.size(context.length if node.op == "length" else node.value)
+    operand = tile.workload.inputs[node.value]
+    if node.op == "scalar":
+        return context.scalars[operand.name]
+    bits = (
+        "uint8" if operand.itemsize == 1 else "uint16" if operand.itemsize == 2 else operand.dtype
+    )
+    return intrinsics.address_of(tile.stages.view(operand.name, bits)(operand.offset))
+
+
+def _with_tables(tile: Tile, value: Expression, known: Known) -> Expression:
+    """Gives each gather its table as an argument, and the type that is stored there."""
+
+    def rule(node: Expression) -> Expression:
+        if node.op != "gather":
+            return node
+        table = Expression("table", "handle", (), node.value)
+        stored = tile.workload.inputs[node.value].dtype
+        return Expression(node.op, node.dtype, (table, *node.args), stored)
+
+    return rewrite([value], rule, stop=known.__contains__)[0]
+
+
+def of_row(tile: Tile, value: Expression, known: Known) -> Stage:
+    """It is computed anew for each use."""
+    value = _with_tables(tile, value, known)
+    return lambda *i: scalars.computed(
+        value, lambda node: known[node](*i) if node in known else _uniform(tile, node), known
+    )
+
+
+def held_for_row(tile: Tile, value: Expression, known: Known) -> Stage:
+    if value in known:
+        return known[value]
+    return tile.stages.compute("row", tile.results_shape, of_row(tile, value, known))
+
+
+def of_element(tile: Tile, loaded: Loaded, value: Expression, known: Known) -> Stage:
+    """What depends on the row alone is computed first, once."""
+    if tile.workload.kind != "map":
+        value = with_row_divisions(value)
+    nodes = walk([value], lambda node: not node.varies)
+    rows = {n: held_for_row(tile, n, known) for n in nodes if not n.varies and n.op != "constant"}
+    value = _with_tables(tile, value, rows)
+    has_positions = tile.results_shape[1] > 1
+
+    def at(repeat: Expr, item: Expr, lane: Expr) -> Expr:
+        def leaf(node: Expression) -> Expr:
+            if node in rows:
+                return rows[node](repeat, lane if has_positions else 0)
+            if node.op == "exists":
+                return loaded.fragment.exists(repeat, item)
+            if node.op == "load":
+                return loaded.inputs[node.value](repeat, item, lane)
+            return _uniform(tile, node)
+
+        return scalars.computed(value, leaf, rows)
+
+    return at

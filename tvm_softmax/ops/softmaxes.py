@@ -1,0 +1,122 @@
+"""Softmax, its relatives and their gradients.
+
+Ansor keys its records by the text of these graphs, so reordering their arithmetic orphans records.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tvm import te
+
+from ..workload.layouts import adjacent_axes, any_axes
+from .compat import tir
+from .stages import Axis, Expr, Rows, Tensor, tensor
+
+
+class _Exponentials:
+    """The maximum of `x * scale + bias`, then the sum of exp(logit - maximum)."""
+
+    def __init__(self, rows: Rows, x: Tensor, finite: bool = False, **options: Any) -> None:
+        self._rows, self._finite = rows, finite
+        given = {"x": x} | {name: each for name, each in options.items() if each is not None}
+        self._inputs = {name: rows.at(name, each) for name, each in given.items()}
+        self._peak = rows.max(self._bound)
+        self.total = rows.sum(lambda i: te.exp(self.shifted(i)))
+
+    def _logit(self, i: Any) -> Expr:
+        rows, inputs = self._rows, {name: value(i) for name, value in self._inputs.items()}
+        if "scale" in inputs:
+            # One rounding, so that the maximum and the exponential see the same number.
+            fma, bias = "fma" + "f" * (rows.dtype == "float32"), inputs.get("bias", rows.number(0))
+            return tir.call_pure_extern(rows.dtype, fma, inputs["x"], inputs["scale"], bias)
+        return inputs["x"] + inputs["bias"] if "bias" in inputs else inputs["x"]
+
+    def _masked(self, i: Any, value: Expr) -> Expr:
+        if "mask" not in self._inputs:
+            return value
+        return tir.Select(self._inputs["mask"](i), value, self._rows.number(-math.inf))
+
+    def _bound(self, i: Any) -> Expr:
+        # The maximum is then -inf only where the mask excludes the whole row.
+        logit = self._logit(i)
+        return self._masked(
+            i, te.max(logit, self._rows.largest(-1)) if "mask" in self._inputs else logit
+        )
+
+    def shift(self, i: Any) -> Expr:
+        """The maximum, kept above -inf so that a stretch of -inf sums to 0 and not to NaN."""
+        shift = te.max(self._peak(i), self._rows.largest(-1))
+        return te.min(shift, self._rows.largest(1)) if self._finite else shift
+
+    def shifted(self, i: Any) -> Expr:
+        return self._masked(i, self._logit(i)) - self.shift(i)
+
+    def unless_excluded(self, i: Any, value: Expr) -> Expr:
+        if "mask" not in self._inputs:
+            return value
+        return tir.Select(self._peak(i) < self._rows.largest(-1), self._rows.number(0), value)
+
+
+def _rows(name: str, axis: Axis, out_dtype: Any = None, **own: Tensor) -> Rows:
+    rank = len(tensor(*next(iter(own.items()))).shape)
+    return Rows(name, own, adjacent_axes(axis, rank), out_dtype)
+
+
+def softmax(
+    x: Tensor,
+    axis: Axis = -1,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Tensor | None = None,
+    out_dtype: Any = None,
+) -> Tensor:
+    rows = _rows("softmax", axis, out_dtype, x=x)
+    e = _Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
+    return rows.each_element(
+        lambda i: te.exp(e.shifted(i)) * e.unless_excluded(i, rows.number(1) / e.total(i))
+    )
+
+
+def log_softmax(
+    x: Tensor,
+    axis: Axis = -1,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Tensor | None = None,
+    out_dtype: Any = None,
+) -> Tensor:
+    rows = _rows("log_softmax", axis, out_dtype, x=x)
+    e = _Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
+    # Two subtractions: a large maximum would swallow the logarithm in their sum.
+    return rows.each_element(lambda i: e.shifted(i) - e.unless_excluded(i, te.log(e.total(i))))
+
+
+def logsumexp(x: Tensor, axis: Axis | None = -1, *, keepdims: bool = False) -> Tensor:
+    rows = Rows("logsumexp", {"x": x}, any_axes(axis, len(tensor("x", x).shape)))
+    # With a finite shift, the sum of a row with +inf is +inf and not NaN.
+    e = _Exponentials(rows, x, finite=True)
+    return rows.each_row(lambda i: e.shift(i) + te.log(e.total(i)), keepdims)
+
+
+def softmax_backward(y: Tensor, dy: Tensor, axis: Axis = -1) -> Tensor:
+    rows = _rows("softmax_backward", axis, y=y, dy=dy)
+    y, dy = rows.at("y", y), rows.at("dy", dy)
+    total = rows.sum(lambda i: y(i) * dy(i))
+    return rows.each_element(lambda i: y(i) * (dy(i) - total(i)))
+
+
+def log_softmax_backward(y: Tensor, dy: Tensor, axis: Axis = -1) -> Tensor:
+    rows = _rows("log_softmax_backward", axis, y=y, dy=dy)
+    y, dy = rows.at("y", y), rows.at("dy", dy)
+    total = rows.sum(dy)
+
+    def gradient(i: Any) -> Expr:
+        # As a square: a probability that the fast exp flushes to 0 can still meet a large sum.
+        root = te.exp(y(i) * rows.number(0.5))
+        return dy(i) - root * total(i) * root
+
+    return rows.each_element(gradient)

@@ -1,0 +1,190 @@
+"""The one check behind both readers: finds a tensor program's rows, or says why it has none."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .expressions import Expression, NotRowWiseError, is_reduction, rewrite, walk
+from .graph import RowGraph
+from .indices import Axis, Index, SplitNeeded
+from .inlining import MOST_NODES, TOO_LARGE, Inliner, Stage, refusal
+from .rewrites import simplified
+from .sizes import Size, count, magnitude, product
+
+MOST_REDUCTIONS, MOST_OPERANDS = 16, 48
+_READS = ("load", "row_load", "gather", "scalar")
+
+
+class Access(NamedTuple):
+    """How the graph walks through an argument. The graph calls it by its place among the inputs."""
+
+    # "" for the indices themselves.
+    source: str
+    dtype: str
+    # For each of the argument's dimensions, its step along each axis. None if it has no fixed walk.
+    steps: tuple[tuple[Size, ...], ...] | None
+    starts: tuple[int, ...] = ()
+    shape: tuple[Size, ...] = ()
+
+
+class Reading(NamedTuple):
+    # For people only: the built-in operator that it is made around, if there is one.
+    name: str
+    graph: RowGraph
+    extents: tuple[Size, ...]
+    reduced: tuple[bool, ...]
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+
+
+def read(stages: Mapping[str, Stage], inputs: Sequence[str], outputs: Sequence[str]) -> Reading:
+    """`inputs` and `outputs` are keys of `stages`, in the order of the arguments."""
+    splits: dict[Axis, Size] = {}
+    while True:
+        try:
+            return _read(stages, inputs, outputs, splits)
+        except SplitNeeded as split:
+            splits[split.axis] = split.inner
+
+
+def _loads(roots: Iterable[Expression], outside: bool = False) -> list[tuple[str, Any]]:
+    """(stage, indices) of what is read for each element. A gather's indices are None."""
+    nodes = walk(roots, is_reduction) if outside else walk(roots)
+    found = (n.value for n in nodes if n.op == "load" or (n.op == "gather" and n.varies))
+    return [each for each in found if each[0]]
+
+
+def _axes_of(indices: Sequence[Index] | None) -> list[Axis]:
+    return [axis for index in indices or () for axis in index.axes]
+
+
+def _find_axes(
+    stages: Mapping[str, Stage], outputs: Sequence[str], splits: Mapping[Axis, Size]
+) -> tuple[list[Axis], list[Axis], list[Axis]]:
+    """All the axes, the kept ones and the reduced ones, from the largest output that reduces."""
+    largest_first = sorted(outputs, key=lambda key: -magnitude(count(stages[key].shape)))
+    for key in largest_first:
+        stage, inliner = stages[key], Inliner(stages, splits, [])
+        own = inliner.axes(key, stage.shape)
+        value = inliner.element(key, inliner.indices(stage, own, stage.shape))
+        if not inliner.reductions:
+            continue
+        kept = [axis for axis in own if any(axis in rows for _, rows in inliner.reductions)]
+        if reduced := [axis for axis in own if axis not in kept]:
+            if count(a.extent for a in reduced) != count(a.extent for a in inliner.reduced):
+                raise refusal(stage, "spreads a result over other axes than were reduced")
+            return own, kept, reduced
+        axes = [*kept, *inliner.reduced]
+        walks = (_axes_of(indices) for _, indices in _loads([value]))
+        return (
+            next((w for w in walks if sorted(w, key=repr) == sorted(axes, key=repr)), axes),
+            kept,
+            inliner.reduced,
+        )
+    axes = inliner.axes(largest_first[0], stages[largest_first[0]].shape)
+    return axes, axes, []
+
+
+def _check_rows(inliner: Inliner, axes: Sequence[Axis], values: Sequence[Expression]) -> None:
+    (stage, rows), *others = inliner.reductions
+    everywhere = _loads(values)
+    whole = [
+        (key, indices)
+        for key, indices in everywhere
+        if set(_axes_of(indices)) == set(axes) and all(i.is_one_to_one for i in indices)
+    ]
+    # A resize has no fixed walk to check. With a second input it would be a convolution.
+    if not whole and (len(set(everywhere)) > 1 or any(indices for _, indices in everywhere)):
+        if other := next((each for each, own in others if own != rows), None):
+            raise refusal(other, f"reduces other axes than stage {stage.name!r}")
+        raise refusal(stage, "uses an element in several rows, as a matrix product or a scan does")
+
+    def row_of(indices: Sequence[Index]) -> list[Any]:
+        kept = [[pair for pair in i.steps if pair[0] not in inliner.reduced] for i in indices]
+        return [(s, i.start * (len(s) == len(i.steps))) for s, i in zip(kept, indices, strict=True)]
+
+    inside = _loads(node for node in walk(values) if is_reduction(node))
+    for key, indices in set(whole) & set(_loads(values, outside=True)):
+        reduced = [row_of(other) for source, other in inside if source == key and other]
+        if reduced and row_of(indices) not in reduced:
+            raise refusal(stage, "gives its result to another row")
+
+
+def _read(
+    stages: Mapping[str, Stage],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    splits: Mapping[Axis, Size],
+) -> Reading:
+    axes, kept, reduced = _find_axes(stages, outputs, splits)
+    inliner = Inliner(stages, splits, reduced)
+    rows = count(axis.extent for axis in kept)
+    per_row = tuple(bool(reduced) and count(stages[key].shape) == rows for key in outputs)
+    places = [
+        inliner.indices(stages[key], kept if once else axes, stages[key].shape)
+        for key, once in zip(outputs, per_row, strict=True)
+    ]
+    values = list(map(inliner.element, outputs, places))
+    # Storing rounds anyway.
+    values = [
+        value.args[0] if (value.op, value.value) == ("narrow", stages[key].dtype) else value
+        for key, value in zip(outputs, values, strict=True)
+    ]
+    if reduced:
+        _check_rows(inliner, axes, values)
+    values = simplified(values, product(axis.extent for axis in reduced))
+
+    def access(key: str | None, indices: Any) -> Access:
+        stage = stages[key] if key else Stage("", (), "int64")
+        steps = indices and tuple(tuple(dict(i.steps).get(a, 0) for a in axes) for i in indices)
+        starts = tuple(index.start for index in indices or ())
+        return Access(key or "", stage.dtype, steps, starts, stage.shape)
+
+    def numbered(node: Expression) -> Expression:
+        if node.op == "stride":
+            return Expression(
+                "stride", node.dtype, (), (reads.index((node.value[0], None)), node.value[1])
+            )
+        if node.op not in _READS:
+            return node
+        return Expression(node.op, node.dtype, node.args, reads.index(node.value))
+
+    order = [*inputs, None]
+    found = dict.fromkeys(node.value for node in walk(values) if node.op in _READS)
+    reads = sorted(found, key=lambda each: order.index(each[0]))
+    graph = RowGraph(tuple(rewrite(values, numbered)), per_row)
+    _check_size(graph, len(reads) + len(outputs))
+    return Reading(
+        _name(
+            graph,
+            [stage for stage, _ in inliner.reductions]
+            or [s for s in stages.values() if s.operator],
+        ),
+        graph,
+        tuple(axis.extent for axis in axes),
+        tuple(axis in reduced for axis in axes),
+        tuple(access(*each) for each in reads),
+        tuple(map(access, outputs, map(tuple, places))),
+    )
+
+
+def _name(graph: RowGraph, deciding: Sequence[Stage]) -> str:
+    name, *others = {stage.operator for stage in deciding} or {""}
+    if re.fullmatch("[a-z_]+", name) and not others:
+        return name
+    if graph.kind == "reduce" and [each.results[0].op for each in graph.reductions] == ["sum"]:
+        return "reduce_sum"
+    return "rowwise" if graph.reductions else "elementwise"
+
+
+def _check_size(graph: RowGraph, operands: int) -> None:
+    if len(graph.nodes) > MOST_NODES:
+        raise NotRowWiseError(TOO_LARGE)
+    for number, most, what in (
+        (len(graph.reductions), MOST_REDUCTIONS, "reductions"),
+        (operands, MOST_OPERANDS, "accesses to tensors"),
+    ):
+        if number > most:
+            raise NotRowWiseError(f"The graph has {number} {what}, and the limit is {most}.")

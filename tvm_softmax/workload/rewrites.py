@@ -1,0 +1,90 @@
+"""Rewrites that make a graph cheaper, and give one form to what people write in several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from .expressions import Expression, apply, constant, holds, is_reduction, rewrite, walk
+from .interpreter import FUNCTIONS, function_of
+from .sizes import Size
+
+# These use the GPU's approximate instructions: a few units in the last place off, and 0 for
+# results below 1e-38. They exist in float32 only.
+_APPROXIMATE = {"exp": "fast_exp", "log": "fast_log", "sigmoid": "fast_sigmoid"}
+
+
+def folded(node: Expression) -> Expression:
+    if node.op == "select" and node.args[0].op == "constant":
+        return node.args[1 if node.args[0].value else 2]
+    if node.op in FUNCTIONS and all(arg.op == "constant" for arg in node.args):
+        values = [np.asarray(arg.value, arg.dtype) for arg in node.args]
+        return constant(function_of(node, values), node.dtype)
+    return node
+
+
+def approximate(node: Expression) -> Expression:
+    if node.dtype != "float32":
+        return node
+    if node.op == "div" and node.args[0].equals(1):
+        return apply("fast_reciprocal", node.args[1])
+    return Expression(_APPROXIMATE.get(node.op, node.op), node.dtype, node.args, node.value)
+
+
+def simplified(outputs: Sequence[Expression], length: Size) -> list[Expression]:
+    """`length` is how many elements a row has."""
+
+    def rule(node: Expression) -> Expression:
+        args = node.args
+        if node.op == "mul" and {arg.op for arg in args} <= {"size", "length"}:
+            first, second = (length if arg.op == "length" else arg.value for arg in args)
+            node = Expression("size", node.dtype, (), first * second)
+        # As a length, it gives rows of every size the same graph.
+        if node.op == "size" and node.value == length:
+            return Expression("length", node.dtype)
+        if node.op == "div" and args[0].op == "sum" and length and args[1].equals(length):
+            return apply("div", args[0], Expression("length", node.dtype))
+        if node.op == "pow" and args[1].op == "constant" and args[1].value in (2, 3, 4):
+            return reduce(lambda a, b: apply("mul", a, b), [args[0]] * int(args[1].value))
+        if node.op == "sigmoid" and length != 1:
+            return approximate(node)
+        if node.op == "exp" and args[0].op == "sub":
+            logit, peak = args[0].args
+            return approximate(node) if peak.op == "max" and peak.args == (logit,) else node
+        return folded(node)
+
+    outputs = rewrite(outputs, rule)
+    # A product that the compiler fuses into `logit - max` in one place and not in another would
+    # let the largest logit exceed the maximum.
+    products = {n.args[0] for n in walk(outputs) if n.op == "max" and n.args[0].op == "mul"}
+    made: dict[Expression, Expression] = {}
+    for node in walk(outputs):
+        made[node] = node.with_args(made[arg] for arg in node.args)
+        if node in products and node.dtype.startswith("float"):
+            made[node] = apply("fma", *made[node].args, constant(-0.0, node.dtype))
+    return [made[output] for output in outputs]
+
+
+def with_row_divisions(value: Expression) -> Expression:
+    """Divides by a row's value with one reciprocal for the row. A correction step restores the
+    rounding of a true division, so that `x / max(x)` is 1 and a quantiser rounds as NumPy does."""
+
+    def rule(node: Expression) -> Expression:
+        if (node.op, node.dtype) != ("div", "float32") or node.args[1].varies:
+            return node
+        one, small = constant(1, node.dtype), constant(2.0**-100, node.dtype)
+        # The reciprocal of a tiny divisor would overflow.
+        is_tiny = holds("lt", apply("fabs", node.args[1]), small)
+        scale = apply("select", is_tiny, constant(2.0**64, node.dtype), one)
+        dividend, divisor = (apply("mul", arg, scale) for arg in node.args)
+        inverse = apply("div", one, divisor)
+        guess = apply("mul", dividend, inverse)
+        rest = apply("fma", guess, apply("mul", divisor, constant(-1, node.dtype)), dividend)
+        better = apply("fma", rest, inverse, guess)
+        # Infinities make it NaN, and zeros lose their sign.
+        is_usable = holds("gt", apply("fabs", better), constant(0, node.dtype))
+        return rewrite([apply("select", is_usable, better, guess)], folded, stop=is_reduction)[0]
+
+    return rewrite([value], rule, stop=lambda node: not node.varies)[0]
