@@ -20,6 +20,8 @@ OPS = {
     **dict.fromkeys(("softmax", "log_softmax"), Op("normalize", options=("scale", "bias", "mask"))),
     **dict.fromkeys(("softmax_backward", "log_softmax_backward"), Op("normalize", ("y", "dy"))),
     **dict.fromkeys(("logsumexp", "reduce_sum", "reduce_mean"), Op("reduce")),
+    **dict.fromkeys(("reduce_max", "reduce_min", "argmax", "argmin"), Op("reduce")),
+    **dict.fromkeys(("layer_norm", "rms_norm"), Op("normalize")),
     "sigmoid": Op("map"),
     "sigmoid_backward": Op("map", ("y", "dy")),
 }
@@ -55,6 +57,20 @@ def _softmax_family(op: str, x: Any, mask: Any, axis: Any) -> Any:
     return np.where(mask.any(axis, keepdims=True), result, 0 if op == "softmax" else -np.inf)
 
 
+def _one(axis: Any) -> Any:
+    return axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
+
+
+def norm(
+    x: Any, axis: Any, weight: Any = 1, bias: Any = 0, eps: float = 1e-5, centred: bool = True
+):
+    """The exact result, and the size that its error is relative to."""
+    x, weight, bias = (np.asarray(each).astype(np.float64) for each in (x, weight, bias))
+    deviation = x - x.mean(axis, keepdims=True) if centred else x
+    standard = deviation / np.sqrt(np.mean(deviation**2, axis, keepdims=True) + eps)
+    return standard * weight + bias, abs(weight) * np.maximum(1, abs(standard)) + abs(bias)
+
+
 def expected(
     op: str, inputs: Mapping[str, Any], axis: Any = -1, compute_dtype: str = "float32"
 ) -> tuple[Any, Any]:
@@ -64,6 +80,10 @@ def expected(
         if op in ("softmax", "log_softmax", "logsumexp"):
             result = _softmax_family(op, _logits(inputs, compute_dtype), inputs.get("mask"), axis)
             return result, abs(result) if op == "softmax" else np.maximum(1, abs(result))
+        if op.endswith("norm"):
+            return norm(own[0], axis, centred=op == "layer_norm")
+        if op.endswith(("max", "min")):
+            return getattr(np, op.removeprefix("reduce_"))(own[0], _one(axis), keepdims=True), 0
         if OPS[op].kind == "map":
             result = (
                 1 / (1 + np.exp(-own[0])) if op == "sigmoid" else (1 - own[0]) * own[0] * own[1]
@@ -84,6 +104,9 @@ def expected(
 
 def error_ratio(result: Any, exact: Any, size: Any) -> float:
     """The worst element's error over what is promised: at most 1 if `result` is right."""
+    if not np.any(size):
+        is_same = np.array_equal(result.astype(float).ravel(), np.ravel(exact), equal_nan=True)
+        return 0 if is_same else np.inf
     info = ml_dtypes.finfo(result.dtype)
     is_double = result.dtype == np.float64
     got = result.astype(np.float64)

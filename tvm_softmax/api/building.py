@@ -13,11 +13,11 @@ from ..planner.devices import Device
 from ..runtime.calls import Described, Options
 from ..support.dtypes import is_float, parse_dtype
 from ..workload.describing import with_sizes
-from ..workload.layouts import LARGEST_TENSOR, NUMBER, Layout, axis_tuple, dense
+from ..workload.layouts import LARGEST_TENSOR, NUMBER, Layout, dense
 from ..workload.sizes import Size, symbol
 from .definitions import described
 from .kernel import Kernel
-from .operators import NAMED_OPS, OPERANDS, definition_of, inputs_of, options_of
+from .operators import NAMED_OPS, OPERANDS, definition_of, inputs_of, options_of, parse_options
 from .user_function import UserFunction, input_names
 
 
@@ -108,22 +108,16 @@ def _built_in(op: str, shape: Any, dtype: str, device: Device, options: dict[str
         known = ", ".join(options_of(op)) or "none"
         raise TypeError(f"{unknown[0]} is not an option of this op; its options are: {known}")
     shapes, operands, constants = _Shapes(), dict[str, Any](), {}
-    shape, options = shapes.parse(shape, "shape"), {**options_of(op), **options}
+    shape = shapes.parse(shape, "shape")
     for name in OPERANDS:
         given = options.pop(name, None)
         if isinstance(given, numbers.Real) and name != "mask":
             operands[name], constants[name] = NUMBER, float(given)
         elif given is not None:
             operands[name] = shapes.parse(given, name) or (() if name == "mask" else NUMBER)
-    if options.get("axis") is not None:
-        options["axis"] = axis_tuple(options["axis"])
-    if "keepdims" in options:
-        options["keepdims"] = bool(options["keepdims"])
-    if options.get("out_dtype") is not None:
-        options["out_dtype"] = parse_dtype(options["out_dtype"], "out_dtype")
     inputs = inputs_of(op, shape, dtype, **operands)
     return Kernel(
-        op, definition_of(op), inputs, shapes.names, device, tuple(options.items()), constants
+        op, definition_of(op), inputs, shapes.names, device, parse_options(op, options), constants
     )
 
 

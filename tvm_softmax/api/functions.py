@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..runtime.calls import call
-from ..support.dtypes import parse_dtype
+from ..support.dtypes import parse_dtype, parse_integer_dtype
 from .definitions import BuiltIn
 
 Array = Any
@@ -28,9 +30,21 @@ def _out_dtype(dtype: Any) -> str | None:
     return None if dtype is None else parse_dtype(dtype, "out_dtype")
 
 
-def _logit_inputs(x: Array, scale: Any, bias: Any, mask: Any) -> dict[str, Any]:
+def parse_eps(eps: Any) -> float:
+    if type(eps) is not float and (isinstance(eps, bool) or not isinstance(eps, numbers.Real)):
+        raise TypeError(f"eps must be a number, not {eps!r}")
+    return float(eps)
+
+
+def parse_groups(groups: Any) -> int:
+    if isinstance(groups, bool) or not hasattr(groups, "__index__"):
+        raise TypeError(f"groups must be an integer, not {groups!r}")
+    return operator.index(groups)
+
+
+def _with(x: Array, **operands: Any) -> dict[str, Any]:
     inputs = {"x": x}
-    for name, value in ("scale", scale), ("bias", bias), ("mask", mask):
+    for name, value in operands.items():
         if value is not None:
             inputs[name] = value
     return inputs
@@ -55,7 +69,7 @@ def softmax(
     >>> softmax(np.zeros((2, 2), "float32"), mask=np.array([[True, True], [True, False]])).tolist()
     [[0.5, 0.5], [1.0, 0.0]]
     """
-    inputs = _logit_inputs(x, scale, bias, mask)
+    inputs = _with(x, scale=scale, bias=bias, mask=mask)
     return call(DEFINITIONS["softmax"], inputs, out, axis=axis, out_dtype=_out_dtype(out_dtype))
 
 
@@ -75,7 +89,7 @@ def log_softmax(
     >>> log_softmax(np.array([0, -200], "float32")).tolist()
     [0.0, -200.0]
     """
-    inputs = _logit_inputs(x, scale, bias, mask)
+    inputs = _with(x, scale=scale, bias=bias, mask=mask)
     return call(DEFINITIONS["log_softmax"], inputs, out, axis=axis, out_dtype=_out_dtype(out_dtype))
 
 
@@ -119,6 +133,109 @@ def reduce_mean(
     """As `reduce_sum`, divided by the number of elements before the result is rounded."""
     options: Any = {"keepdims": bool(keepdims), "out_dtype": _out_dtype(out_dtype)}
     return call(DEFINITIONS["reduce_mean"], {"x": x}, axis=axis, **options)
+
+
+@_built_in
+def reduce_max(x: Array, axis: Axis | None = None, *, keepdims: bool = False) -> Array:
+    """The largest element over any set of axes, or NaN if there is one."""
+    return call(DEFINITIONS["reduce_max"], {"x": x}, axis=axis, keepdims=bool(keepdims))
+
+
+@_built_in
+def reduce_min(x: Array, axis: Axis | None = None, *, keepdims: bool = False) -> Array:
+    """The smallest element over any set of axes, or NaN if there is one."""
+    return call(DEFINITIONS["reduce_min"], {"x": x}, axis=axis, keepdims=bool(keepdims))
+
+
+@_built_in
+def argmax(
+    x: Array, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+) -> Array:
+    """The index of the first largest element, or of the first NaN. Several axes count as one.
+
+    >>> argmax(np.array([[1, 7, 7], [2, np.nan, 9]], "float32")).tolist()
+    [1, 1]
+    """
+    dtype = parse_integer_dtype(out_dtype, "out_dtype")
+    return call(
+        DEFINITIONS["argmax"], {"x": x}, axis=axis, keepdims=bool(keepdims), out_dtype=dtype
+    )
+
+
+@_built_in
+def argmin(
+    x: Array, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+) -> Array:
+    """As `argmax`, for the first smallest element."""
+    dtype = parse_integer_dtype(out_dtype, "out_dtype")
+    return call(
+        DEFINITIONS["argmin"], {"x": x}, axis=axis, keepdims=bool(keepdims), out_dtype=dtype
+    )
+
+
+@_built_in
+def layer_norm(
+    x: Array,
+    axis: Axis = -1,
+    *,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over one axis or over adjacent axes.
+
+    `weight` and `bias` have the shape of those axes. `out` may be `x`.
+
+    >>> layer_norm(np.array([1, 3], "float32"), eps=0).tolist()
+    [-1.0, 1.0]
+    """
+    return call(
+        DEFINITIONS["layer_norm"],
+        _with(x, weight=weight, bias=bias),
+        out,
+        axis=axis,
+        eps=parse_eps(eps),
+    )
+
+
+@_built_in
+def rms_norm(
+    x: Array,
+    axis: Axis = -1,
+    *,
+    weight: Array | None = None,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """x / sqrt(mean(x * x) + eps) * weight, with the axes and `weight` of `layer_norm`."""
+    return call(
+        DEFINITIONS["rms_norm"], _with(x, weight=weight), out, axis=axis, eps=parse_eps(eps)
+    )
+
+
+@_built_in
+def group_norm(
+    x: Array,
+    groups: int,
+    axis: int = 1,
+    *,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    out: Array | None = None,
+) -> Array:
+    """`layer_norm` of each of `groups` equal runs of the channels on `axis`, with all other axes
+    but the batch's, which is axis 0. `weight` and `bias` have one value for each channel."""
+    inputs = _with(x, weight=weight, bias=bias)
+    return call(
+        DEFINITIONS["group_norm"],
+        inputs,
+        out,
+        groups=parse_groups(groups),
+        axis=axis,
+        eps=parse_eps(eps),
+    )
 
 
 @_built_in

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from tvm import te
+
+from ..support.dtypes import parse_integer_dtype
 from ..workload.layouts import any_axes
-from .stages import Axis, Rows, Tensor, known, tensor
+from .compat import dtype_of, tir
+from .stages import Axis, Expr, Rows, Tensor, Value, known, tensor
 
 
 def _rows(name: str, x: Tensor, axis: Axis | None, out_dtype: Any = None) -> Rows:
@@ -25,8 +31,68 @@ def reduce_mean(
 ) -> Tensor:
     rows = _rows("reduce_mean", x, axis, out_dtype)
     total = rows.sum(rows.at("x", x))
-    if 0 in known(
-        [rows.shape[dim] for dim in rows.axes]
-    ):  # TVM refuses a constant division by zero.
-        return rows.each_row(lambda i: total(i) * rows.number(math.nan), keepdims)
-    return rows.each_row(lambda i: total(i) / rows.length, keepdims)
+    return rows.each_row(lambda i: rows.mean(total, i), keepdims)
+
+
+def _filled_rows(name: str, x: Tensor, axis: Axis | None) -> Rows:
+    rows = _rows(name, x, axis)
+    if 0 in known([rows.shape[dim] for dim in rows.axes]):
+        raise ValueError(f"{name} of an empty row has no value: x has shape {known(x.shape)}")
+    return rows
+
+
+def reduce_max(x: Tensor, axis: Axis | None = None, *, keepdims: bool = False) -> Tensor:
+    rows = _filled_rows("reduce_max", x, axis)
+    return rows.each_row(rows.max(rows.at("x", x)), keepdims)
+
+
+def reduce_min(x: Tensor, axis: Axis | None = None, *, keepdims: bool = False) -> Tensor:
+    rows = _filled_rows("reduce_min", x, axis)
+    return rows.each_row(rows.min(rows.at("x", x)), keepdims)
+
+
+def _index_dtype(sizes: Sequence[Expr], out_dtype: str) -> str:
+    """32 bits where every index fits, since each element is compared in this type."""
+    most = np.iinfo(out_dtype).max
+    if None in known(sizes):
+        dtype = dtype_of(sizes[0]) if len(sizes) == 1 else "int64"
+        if most < np.iinfo(dtype).max:
+            raise ValueError(f"out_dtype {out_dtype} may not hold an index into a symbolic axis")
+        return dtype
+    length = math.prod(known(sizes))
+    if length - 1 > most:
+        raise ValueError(f"out_dtype {out_dtype} cannot hold an index up to {length - 1}")
+    return "int32" if length < 1 << 31 else "int64"
+
+
+def _first_of(rows: Rows, x: Value, best: Value, keepdims: bool, out_dtype: Any) -> Tensor:
+    """The lowest index that holds `best`. A NaN makes `best` NaN, and is then what is found."""
+    out_dtype = parse_integer_dtype(out_dtype, "out_dtype")
+    dtype = _index_dtype([rows.shape[dim] for dim in rows.axes], out_dtype)
+    nowhere = tir.max_value(dtype)
+
+    def candidate(i: Sequence[Expr]) -> Expr:
+        place = tir.const(0, dtype)
+        for dim in rows.axes:
+            place = place * rows.shape[dim].astype(dtype) + i[dim].astype(dtype)
+        return tir.Select(te.any(x(i).equal(best(i)), te.isnan(x(i))), place, nowhere)
+
+    first = rows.reduce("first", lambda a, b: te.min(a, b), nowhere, candidate)
+    rows.out_dtype = out_dtype
+    return rows.each_row(first, keepdims)
+
+
+def argmax(
+    x: Tensor, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+) -> Tensor:
+    rows = _filled_rows("argmax", x, axis)
+    x = rows.at("x", x)
+    return _first_of(rows, x, rows.max(x), keepdims, out_dtype)
+
+
+def argmin(
+    x: Tensor, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+) -> Tensor:
+    rows = _filled_rows("argmin", x, axis)
+    x = rows.at("x", x)
+    return _first_of(rows, x, rows.min(x), keepdims, out_dtype)

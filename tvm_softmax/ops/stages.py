@@ -109,18 +109,24 @@ class Rows:
         return value
 
     def sum(self, term: Value) -> Value:
-        return self.reduce("sum", lambda a, b: a + b, 0.0, term)
+        return self.reduce("sum", lambda a, b: a + b, self.number(0), term)
+
+    def mean(self, total: Value, index: Sequence[Expr]) -> Expr:
+        if 0 in known(
+            [self.shape[dim] for dim in self.axes]
+        ):  # TVM refuses a constant division by zero.
+            return total(index) * self.number(math.nan)
+        return total(index) / self.length
 
     def max(self, term: Value) -> Value:
         """Unlike `te.max`, it starts from -inf."""
-        return self.reduce("max", lambda a, b: te.max(a, b), -math.inf, term)
+        return self.reduce("max", lambda a, b: te.max(a, b), self.number(-math.inf), term)
 
-    def reduce(self, kind: str, combine: Any, identity: Any, term: Any, which: int = 0) -> Value:
-        """`identity` is a number, or a tuple of expressions of which result `which` is wanted."""
-        is_tuple = isinstance(identity, tuple)
-        reducer = te.comm_reducer(
-            combine, lambda *_: identity if is_tuple else self.number(identity), kind
-        )
+    def min(self, term: Value) -> Value:
+        return self.reduce("min", lambda a, b: te.min(a, b), self.number(math.inf), term)
+
+    def reduce(self, kind: str, combine: Any, identity: Expr, term: Value) -> Value:
+        reducer = te.comm_reducer(combine, lambda _: identity, kind)
 
         def of_row(*row: Expr) -> Expr:
             over = [te.reduce_axis((0, self.shape[dim]), f"k{dim}") for dim in self.axes]
@@ -130,7 +136,6 @@ class Rows:
 
         shape = [self.shape[dim] for dim in self.kept]
         made = te.compute(shape, of_row, name=f"{self.name}_{kind}", attrs=self.attrs)
-        made = made[which] if is_tuple else made
         return lambda index: made(*(index[dim] for dim in self.kept))
 
     def each_element(self, value: Value) -> Tensor:

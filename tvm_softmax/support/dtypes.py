@@ -22,15 +22,25 @@ _SPELLINGS = {
 }
 
 
+def _spelled(dtype: Any) -> tuple[str, str]:
+    text = str(getattr(dtype, "__name__", None) or getattr(dtype, "name", None) or dtype)
+    return text, text.strip().lower().rpartition(".")[2]
+
+
 def parse_dtype(dtype: Any, argument: str = "dtype") -> str:
     """The canonical name of a floating-point type, given as text or as a framework's object."""
-    if dtype is float:
-        return "float64"
-    text = getattr(dtype, "__name__", None) or getattr(dtype, "name", None) or str(dtype)
-    name = _SPELLINGS.get(str(text).strip().lower().rpartition(".")[2])
-    if name is None:
+    text, word = _spelled("float64" if dtype is float else dtype)
+    if word not in _SPELLINGS:
         raise TypeError(f"{argument} must be one of {', '.join(FLOATS)}, not {text!r}")
-    return name
+    return _SPELLINGS[word]
+
+
+def parse_integer_dtype(dtype: Any, argument: str) -> str:
+    text, word = _spelled("int64" if dtype is int else dtype)
+    word = {"long": "int64"}.get(word, word)
+    if word not in INTEGERS:
+        raise TypeError(f"{argument} must be one of {', '.join(INTEGERS)}, not {text!r}")
+    return word
 
 
 def is_float(dtype: str) -> bool:

@@ -1,7 +1,7 @@
 """How a row is reduced in parts: by the blocks of a cluster, the steps of a loop, or two kernels.
 
 A reduction that needs an earlier result waits for the next *round*, which is another exchange or
-another read of the row. Two rewrites save that round. Nothing else is merged.
+another read of the row. A few rewrites save that round. Nothing else is merged.
 """
 
 from __future__ import annotations
@@ -60,8 +60,8 @@ class Exponential(NamedTuple):
 class _Rewrite(NamedTuple):
     # The result whose round it joins.
     partner: Expression
-    results: tuple[Expression, ...]
-    merge: Expression
+    # What it reduces instead, each with what a part adds to it.
+    merges: Mapping[Expression, Expression]
     final: Expression
 
 
@@ -108,7 +108,7 @@ def exponential_in(value: Expression) -> Exponential | None:
 def _online_sum(total: Expression) -> _Rewrite | None:
     """sum(exp(x - max)): a part's sum is rescaled from its own maximum to the row's."""
     found, dtype = exponential_in(total.args[0]), total.dtype
-    if found is None or _uses(total.args[0], found.peak, but_in=found.value):
+    if total.op != "sum" or found is None or _uses(total.args[0], found.peak, but_in=found.value):
         return None
     # A part of nothing but -inf must sum to 0, not to NaN.
     is_bare = found.shift is found.peak
@@ -119,30 +119,57 @@ def _online_sum(total: Expression) -> _Rewrite | None:
     has_elements = holds("gt", Expression("length", dtype), constant(0, dtype))
     is_lost = apply("and", holds("eq", found.peak, extreme(dtype, -1)), has_elements)
     final = apply("select", is_lost, constant(np.nan, dtype), result) if is_bare else result
-    return _Rewrite(found.peak, (result,), apply("mul", of_part(result), factor), final)
+    return _Rewrite(found.peak, {result: apply("mul", of_part(result), factor)}, final)
 
 
-def _one_pass_variance(total: Expression) -> _Rewrite | None:
-    """sum((x - c) ** 2), where c comes from sum(x): each part sums about its own mean, and adds its
-    count times the square of that mean's distance from the row's. Nothing cancels."""
-    (square,), dtype = total.args, total.dtype
-    if square.op != "mul" or square.args[0] is not square.args[1] or square.args[0].op != "sub":
+def _about_own_mean(total: Expression) -> _Rewrite | None:
+    """sum(x - c) and sum((x - c) ** 2), where c comes from sum(x). Each part sums about its own
+    mean, and its sums then move to the row's. One pass gives a variance, and nothing cancels."""
+    term, dtype = total.args[0], total.dtype
+    is_square = term.op == "mul" and term.args[0] is term.args[1]
+    difference = term.args[0] if is_square else term
+    if total.op != "sum" or difference.op != "sub" or not dtype.startswith("float"):
         return None
-    x, centre = square.args[0].args
+    x, centre = difference.args
     plain = apply("sum", x)
-    if centre.varies or results_in([centre]) != [plain] or not dtype.startswith("float"):
+    if centre.varies or results_in([centre]) != [plain]:
         return None
     one = constant(1, dtype)
     count = apply("sum", one)
     mean = apply("mul", plain, approximate(apply("div", one, apply("max_number", count, one))))
     deviation = apply("sub", x, mean)
-    result = apply("sum", apply("mul", deviation, deviation))
+    linear, squares = apply("sum", deviation), apply("sum", apply("mul", deviation, deviation))
 
-    def moved(squares: Expression, count: Expression, distance: Expression) -> Expression:
-        return apply("fma", apply("mul", count, distance), distance, squares)
+    def moved(
+        distance: Expression, of: Any = lambda result: result
+    ) -> dict[Expression, Expression]:
+        shifted = apply("fma", of(count), distance, of(linear))
+        square = apply("fma", apply("add", shifted, of(linear)), distance, of(squares))
+        return {count: of(count), linear: shifted} | ({squares: square} if is_square else {})
 
-    merge = moved(of_part(result), of_part(count), apply("sub", _in_part(mean), mean))
-    return _Rewrite(plain, (count, result), merge, moved(result, count, apply("sub", mean, centre)))
+    final = moved(apply("sub", mean, centre))[squares if is_square else linear]
+    return _Rewrite(plain, moved(apply("sub", _in_part(mean), mean), of_part), final)
+
+
+def _where_extreme(result: Expression) -> _Rewrite | None:
+    """A reduction over only the elements that equal the maximum or are NaN, as in an argmax. A part
+    counts if its own maximum passes the same test."""
+    term, (identity, *_) = result.args[0], Reduction.of(result).identities
+    if result.op == "reduce" or term.op != "select" or term.args[2] is not identity:
+        return None
+    for best in results_in(term.args[:1]):
+        x = best.args[0]
+        test = holds("or", holds("eq", x, best), holds("isnan", x))
+        if (
+            best.op in ("max", "min")
+            and term.args[0] is test
+            and not _uses(term, best, but_in=test)
+        ):
+            (passes,) = rewrite([test], given={x: of_part(best), best: best})
+            return _Rewrite(
+                best, {result: apply("select", passes, of_part(result), identity)}, result
+            )
+    return None
 
 
 def _uses(value: Expression, result: Expression, but_in: Expression) -> bool:
@@ -162,7 +189,7 @@ def rounds(graph: RowGraph) -> tuple[Round, ...]:
     for reduction in graph.reductions:
         first, needed = reduction.results[0], results_in(reduction.terms)
         place = max((number[each] + 1 for each in needed), default=0)
-        found = (_online_sum(first) or _one_pass_variance(first)) if first.op == "sum" else None
+        found = _online_sum(first) or _about_own_mean(first) or _where_extreme(first)
         if found and all(n is found.partner or number[n] < number[found.partner] for n in needed):
             place = number[found.partner]
         else:
@@ -171,8 +198,9 @@ def rounds(graph: RowGraph) -> tuple[Round, ...]:
             made.append(({}, {}, {}))
         reductions, merges, finals = made[place]
         if found:
-            reductions |= dict.fromkeys(map(Reduction.of, found.results))
-            merges[found.results[-1]], finals[first] = found.merge, found.final
+            reductions |= dict.fromkeys(map(Reduction.of, found.merges))
+            merges |= found.merges
+            finals[first] = found.final
         else:
             reductions[reduction] = None
             finals |= {result: result for result in reduction.results}

@@ -1,0 +1,110 @@
+"""Layer, RMS and group norms."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te
+
+from ..workload.layouts import adjacent_axes
+from .stages import Axis, Expr, Rows, Tensor, Value, known, tensor
+
+
+def _standardised(rows: Rows, x: Value, eps: Value) -> Value:
+    """The deviations' own mean corrects the rounding of the first, so a constant row gives 0."""
+    total = rows.sum(x)
+
+    def deviation(i: Any) -> Expr:
+        return x(i) - rows.mean(total, i)
+
+    rest, squares = rows.sum(deviation), rows.sum(lambda i: deviation(i) * deviation(i))
+
+    def value(i: Any) -> Expr:
+        error = rows.mean(rest, i)
+        variance = rows.mean(squares, i) - error * error
+        factor = te.rsqrt(te.if_then_else(variance < 0, rows.number(0), variance) + eps(i))
+        return (deviation(i) - error) * factor
+
+    return value
+
+
+def _affine(rows: Rows, value: Value, dims: Sequence[int], weight: Any, bias: Any) -> Tensor:
+    scale, shift = (
+        None if x is None else rows.at(n, x, dims) for n, x in (("weight", weight), ("bias", bias))
+    )
+
+    def result(i: Any) -> Expr:
+        scaled = value(i) * scale(i) if scale else value(i)
+        return scaled + shift(i) if shift else scaled
+
+    return rows.each_element(result)
+
+
+def _epsilon(rows: Rows, eps: Any) -> Value:
+    if isinstance(eps, int | float) and not eps >= 0:
+        raise ValueError(f"eps must be 0 or more, not {eps}")
+    return rows.at("eps", eps)
+
+
+def layer_norm(
+    x: Tensor, axis: Axis = -1, *, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Tensor:
+    rows = Rows("layer_norm", {"x": x}, adjacent_axes(axis, len(tensor("x", x).shape)))
+    value = _standardised(rows, rows.at("x", x), _epsilon(rows, eps))
+    return _affine(rows, value, rows.axes, weight, bias)
+
+
+def rms_norm(x: Tensor, axis: Axis = -1, *, weight: Any = None, eps: Any = 1e-5) -> Tensor:
+    rows = Rows("rms_norm", {"x": x}, adjacent_axes(axis, len(tensor("x", x).shape)))
+    x, eps = rows.at("x", x), _epsilon(rows, eps)
+    squares = rows.sum(lambda i: x(i) * x(i))
+    return _affine(
+        rows, lambda i: x(i) * te.rsqrt(rows.mean(squares, i) + eps(i)), rows.axes, weight, None
+    )
+
+
+def group_norm(
+    x: Tensor, groups: int, axis: int = 1, *, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Tensor:
+    rank = len(tensor("x", x).shape)
+    channel, *others = adjacent_axes(axis, rank)
+    if others or channel == 0:
+        raise ValueError(f"axis must be the one channel axis, after the batch's, not {axis}")
+    if isinstance(groups, bool) or not hasattr(groups, "__index__"):
+        raise TypeError(f"groups must be an integer, not {groups!r}")
+    channels, groups = known(x.shape)[channel], operator.index(groups)
+    if channels is None:
+        raise ValueError("the number of channels must be known")
+    if groups < 1 or channels % groups:
+        raise ValueError(f"{channels} channels do not divide into {groups} groups")
+    each = channels // groups
+
+    def grouped(name: str, whole: Any, dim: int) -> Any:
+        if not isinstance(whole, te.Tensor):
+            return whole
+        if name != "x" and known(whole.shape) != (channels,):
+            raise ValueError(
+                f"{name} has shape {known(whole.shape)}, but there are {channels} channels"
+            )
+        shape = [*whole.shape[:dim], groups, each, *whole.shape[dim + 1 :]]
+        return te.compute(
+            shape,
+            lambda *i: whole(*i[:dim], i[dim] * each + i[dim + 1], *i[dim + 2 :]),
+            f"grouped_{name}",
+        )
+
+    split = grouped("x", x, channel)
+    rows = Rows("group_norm", {"x": split}, [dim for dim in range(1, rank + 1) if dim != channel])
+    value = _standardised(rows, rows.at("x", split), _epsilon(rows, eps))
+    y = _affine(
+        rows, value, (channel, channel + 1), grouped("weight", weight, 0), grouped("bias", bias, 0)
+    )
+
+    def joined(*i: Expr) -> Expr:
+        return y(
+            *i[:channel], i[channel] // (each or 1), i[channel] % (each or 1), *i[channel + 1 :]
+        )
+
+    return te.compute(x.shape, joined, "joined_groups")
