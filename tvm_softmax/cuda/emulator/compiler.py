@@ -21,7 +21,9 @@ _FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-w", f"-I{_HERE}")
 _KERNEL_FLAGS = ("-O1", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-exceptions")
 # Instrumentation only: scheduler.cpp has the handlers, so no sanitizer runtime is loaded.
 _CHECKS = ("-fsanitize=kernel-address,bounds",)
-_POISON_LOCALS = "-ftrivial-auto-var-init=pattern"
+_POISON_LOCALS = "-ftrivial-auto-var-init=pattern"  # From GCC 12.
+# The default linker takes as long over the C++ library's symbols as the compiler over a kernel.
+_QUICK_LINKER = "-fuse-ld=gold"
 _STUBBED_HEADERS = ("cuda.h", "cuda_fp16.h", "cuda_bf16.h", "math_constants.h")
 _DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:\w+\(\d+\) )?([\w ]+?) (\w+)\[\];")
 
@@ -52,12 +54,12 @@ def _toolchain() -> tuple[object, ...]:
 
 
 @cache
-def _check_flags() -> tuple[str, ...]:
+def _if_known(flag: str) -> tuple[str, ...]:
     try:
-        _run(_POISON_LOCALS, "-fsyntax-only", "-xc++", "-")
-    except DeviceError:  # Before GCC 12.
-        return _CHECKS
-    return (*_CHECKS, _POISON_LOCALS)
+        _run(flag, "-Wl,--version", "-xc++", "-")
+    except DeviceError:
+        return ()
+    return (flag,)
 
 
 def _scheduler_object() -> bytes:
@@ -76,9 +78,10 @@ def _link(source: str, checked: bool) -> bytes:
             (folder / header).touch()
         scheduler, kernels, library = folder / "s.o", folder / "k.o", folder / "kernels.so"
         scheduler.write_bytes(disk.fetch("emulator", _toolchain(), _scheduler_object))
-        flags = [*_FLAGS, *_KERNEL_FLAGS, *(_check_flags() if checked else ()), f"-I{folder}"]
+        flags = [*_FLAGS, *_KERNEL_FLAGS, f"-I{folder}"]
+        flags += [*_CHECKS, *_if_known(_POISON_LOCALS)] if checked else []
         _run(*flags, "-include", "cuda_on_cpu.h", "-c", "-xc++", "-", "-o", kernels, text=text)
-        _run("-shared", kernels, scheduler, "-o", library)
+        _run("-shared", *_if_known(_QUICK_LINKER), kernels, scheduler, "-o", library)
         return library.read_bytes()
 
 
