@@ -8,7 +8,7 @@ from tvm_softmax.bench import plots
 from tvm_softmax.bench.cases import WORKLOADS
 from tvm_softmax.bench.results import Results
 from tvm_softmax.bench.run import measure
-from tvm_softmax.cuda import gpu
+from tvm_softmax.runtime import gpu
 
 STORED = Path(__file__).parents[1] / "docs/results/workloads.json"
 

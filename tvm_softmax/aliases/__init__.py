@@ -11,6 +11,7 @@ from typing import Any
 _PACKAGE = __name__.rpartition(".")[0]
 _MOVED = {
     "space": "planner.space",
+    "toolkit": "cuda.toolkit",
     "runtime.gpu": "cuda.gpu",
     "tuning.logs": "planner.logs",
     "tuning.records": "planner.records",

@@ -31,7 +31,7 @@ class _Binding(NamedTuple):
 def __getattr__(op: str) -> Callable[..., Form]:
     if op not in NAMED_OPS:
         raise AttributeError(op)
-    return lambda arithmetic, names: Form(op)
+    return lambda m, names: Form(op)
 
 
 def bind(workload: Workload, plan: Plan, arch: str, form: Any = None) -> Any:
