@@ -46,7 +46,7 @@ def test_its_commands_take_the_same_options(command):
         assert now[name].nargs == nargs or (now[name].nargs == "?" and not nargs), name
         # With None, the command decides later.
         assert now[name].default in (default, None), name
-        assert now[name].choices is None or set(choices) <= set(now[name].choices), name
+        assert now[name].choices is None or set(choices or ()) <= set(now[name].choices), name
     assert all(name in then and then[name][2] for name in now if now[name].required)
 
 
@@ -72,11 +72,10 @@ def test_its_notebooks_helper_shows_its_stored_times(capsys):
 
 
 def test_a_form_fuses_epilogues_into_any_operator():
-    from tvm_softmax.runtime.call import call
-    from tvm_softmax.runtime.program import bind
-
     from tvm_softmax.ops import forms
     from tvm_softmax.planner import choose
+    from tvm_softmax.runtime.call import call
+    from tvm_softmax.runtime.program import bind
 
     def gated(m, names):
         form = forms.log_softmax(m, names).then(lambda y, inputs: y * inputs["gate"])
