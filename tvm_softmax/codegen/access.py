@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,11 @@ class Fragment:
     # (repeat, item) -> whether that vector exists.
     exists: Stage
     place: Callable[[Operand], Place]
+    # The same test for a row that is taken to exist. Often it always holds, and masks fall away.
+    within: Stage | None = None
+
+    def in_row(self, repeat: Expr, item: Expr) -> Expr:
+        return (self.within or self.exists)(repeat, item)
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,13 @@ def load(
     place = fragment.place(operand)
     if operand.role == "index":
         return Held(lambda repeat, item, lane: place.start(repeat, item) + lane * place.lane_stride)
+    if (
+        fragment.shape[2] > 1
+        and isinstance(place.lane_stride, tirx.IntImm)
+        and place.lane_stride.value == 0
+    ):
+        one = load(stages, replace(fragment, shape=(*fragment.shape[:2], 1)), operand, absent)
+        return Held(lambda repeat, item, _: one(repeat, item, 0))
     dtype, per_unit = _unit(place)
     shape, unit_at = _units(stages, fragment, place)
     filler = constant_unit(absent, place.dtype, dtype)

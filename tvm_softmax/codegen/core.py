@@ -8,11 +8,12 @@ from functools import partial
 from tvm import te
 
 from ..support.dtypes import widened
-from ..workload.expressions import Expression, apply, cast, constant
+from ..workload.expressions import Expression, apply, cast
 from ..workload.graph import Reduction
 from ..workload.merging import Round, with_kept_exponentials
+from ..workload.padding import EXISTS
 from ..workload.workload import Operand
-from . import access, intrinsics, reducing, values
+from . import access, intrinsics, reducing, scalars, values
 from .access import Fragment, Held
 from .intrinsics import Expr
 from .stages import Stage
@@ -53,20 +54,34 @@ def reduce(
 
 
 def _terms(tile: Tile, loaded: Loaded, reduction: Reduction, known: Known) -> reducing.Terms:
-    (_, items, lanes), terms = loaded.fragment.shape, reduction.terms
+    (_, items, lanes), padding = loaded.fragment.shape, tile.context.padding
     along = lanes // tile.results_shape[1]
     if peak := _packed_peak(tile, loaded, reduction):
         items, elements = 1, [peak]
     else:
-        if reduction.results[0].op == "sum" and not terms[0].varies:  # A count goes by vectors.
-            terms, along = (apply("mul", terms[0], constant(along, terms[0].dtype)),), 1
-        masked = map(tile.context.padding.masked, terms, reduction.identities)
-        elements = [values.of_element(tile, loaded, term, known) for term in masked]
+        elements = [
+            values.of_element(tile, loaded, padding.padded(t), known) for t in reduction.terms
+        ]
 
     def term(element: Stage, repeat: Expr, position: Expr, item: Expr, lane: Expr) -> Expr:
         return element(repeat, item, position + lane)
 
-    return reducing.Terms((items, along), [partial(term, element) for element in elements])
+    terms: list[Stage] = [partial(term, element) for element in elements]
+    if not padding.needs_mask(reduction):
+        return reducing.Terms((items, along), terms)
+    # A vector lies in the row or outside it, so one mask serves all its lanes.
+    shape, reducer = (*tile.results_shape, items), scalars.reducer(reduction)
+    vectors = tile.stages.reduce("vector", shape, (along,), reducer, terms)
+
+    def masked(
+        vector: Stage, identity: Expression, repeat: Expr, position: Expr, item: Expr
+    ) -> Expr:
+        own = Expression("left", identity.dtype, (), 0)
+        given = {EXISTS: loaded.fragment.in_row(repeat, item), own: vector(repeat, position, item)}
+        return scalars.computed(apply("select", EXISTS, own, identity), given.__getitem__)
+
+    pairs = zip(vectors, reduction.identities, strict=True)
+    return reducing.Terms((items,), [partial(masked, *pair) for pair in pairs])
 
 
 def _packed_peak(tile: Tile, loaded: Loaded, reduction: Reduction) -> Stage | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tvm import te, tirx
+from tvm import tirx
 
 from ..planner import plan as geometry
 from ..planner import slices
@@ -48,7 +48,7 @@ class _SliceTile(RowTile):
         return self._first() + item.astype(self.context.index_dtype) * self._period
 
 
-def _slot(context: Context, tile: Tile, result: Expression, row: Expr) -> Expr:
+def slot(context: Context, tile: Tile, result: Expression, row: Expr) -> Expr:
     start = geometry.partial_elements(context.workload, context.plan, context.sizes)
     index = whole(context.workload.graph).results.index(result)
     return tile.in_workspace(
@@ -60,7 +60,7 @@ def hand_over(tile: Tile, known: Known) -> Stages:
     """Has `tile` store the results of its rows, and gives the kernel that writes from them."""
     results = whole(tile.workload.graph).results
     for result in results:
-        _store_result(tile, result, known[result])
+        store_result(tile.context, tile, result, known[result])
     run = _SliceTile(tile.context)
     inputs = core.row_inputs(run)
     for loaded in core.load(run, [run.body(), *run.edges()]):
@@ -70,13 +70,10 @@ def hand_over(tile: Tile, known: Known) -> Stages:
     return run.stages
 
 
-def _store_result(tile: Tile, result: Expression, own: Stage) -> None:
+def store_result(context: Context, tile: Tile, result: Expression, own: Stage) -> None:
     def access(repeat: Expr, lane: Expr) -> tuple[Expr, ...]:
-        row = tile.context.size(0)
-        for dim, coordinate in zip(tile.workload.kept_dims, tile.coordinates(repeat), strict=True):
-            row = row * tile.context.size(tile.workload.extents[dim]) + coordinate
-        wanted = te.all(tile.has_row(repeat), tile.axis_thread.equal(0))
-        return _slot(tile.context, tile, result, row + lane), own(repeat, lane), wanted
+        place = slot(context, tile, result, tile.row_number(repeat) + lane)
+        return place, own(repeat, lane), tile.leads_row(repeat)
 
     tile.stages.store(WORKSPACE, tile.results_shape, access)
 
@@ -94,6 +91,6 @@ def _load_result(
 
     def value(repeat: Expr, lane: Expr) -> Expr:
         position = tirx.truncmod(first(repeat) + lane, inner)
-        return _slot(context, run, result, run.row_block * inner + position)
+        return slot(context, run, result, run.row_block * inner + position)
 
     return run.stages.compute("whole", run.results_shape, value)

@@ -12,7 +12,7 @@ from ..planner import plan as geometry
 from ..planner.plan import WORKSPACE, Case
 from ..workload.padding import Padding
 from ..workload.workload import Workload
-from . import long_rows, short_rows, split
+from . import interleaved, long_rows, short_rows, split, transposing
 from . import map as map_family
 from .intrinsics import Expr
 from .rows import RowTile
@@ -24,7 +24,9 @@ from .tile import Context
 def kernels(context: Context) -> list[Stages]:
     """The TE stages of each kernel of `context`."""
     if context.plan.family == "map":
-        return map_family.kernels(context)
+        return (transposing if context.plan.position_threads > 1 else map_family).kernels(context)
+    if context.plan.interleaved:
+        return interleaved.kernels(context)
     if context.plan.family == "short-rows":
         return short_rows.kernels(context)
     make_tile = SpatialTile if context.workload.is_spatial else RowTile
@@ -52,9 +54,7 @@ def prim_func(
     Each kernel's schedule is appended to `schedules`.
     """
     index_dtype = next(map(dtype_of, sizes.values()), None) or geometry.index_dtype(workload)
-    padding = Padding(
-        workload.graph, {n for n, o in enumerate(workload.inputs) if o in workload.loaded}
-    )
+    padding = Padding(workload)
     scalars = {each.name: operands[each.name] for each in workload.inputs if each.role == "scalar"}
     body = tirx.Evaluate(0)
     for plan, limit in reversed(cases if workload.rows != 0 else ()):

@@ -41,9 +41,13 @@ def stream_outputs(tile: Tile, known: Known) -> None:
     """Writes the outputs. For those of each element it reads the row again."""
     core.write_rows(tile, known)
     if tile.workload.stored:
-        with tile.loop_backwards():
-            core.write_elements(tile, core.load(tile, [tile.body()]), known)
-        core.write_elements(tile, core.load(tile, tile.edges()), known)
+        stream_elements(tile, known)
+
+
+def stream_elements(tile: Tile, known: Known) -> None:
+    with tile.loop_backwards():
+        core.write_elements(tile, core.load(tile, [tile.body()]), known)
+    core.write_elements(tile, core.load(tile, tile.edges()), known)
 
 
 def across_cluster(tile: Tile, round: Round, of_block: Known) -> Known:

@@ -31,7 +31,9 @@ class RowTile(Tile):
     def _head(self, repeat: Expr) -> Expr:
         """How far the row's first whole vector is from its start."""
         anchor = geometry.anchor(self.workload)
-        if not geometry.is_peeled(self.workload, self.plan) or anchor.strides[-1] != 1:
+        # Where every input is gathered, the anchor is a stand-in with no address.
+        is_contiguous = anchor in self.row_starts and anchor.strides[-1] == 1
+        if not geometry.is_peeled(self.workload, self.plan) or not is_contiguous:
             return self.context.size(0)
         return -self.row_starts[anchor](repeat) & (self.plan.vector - 1)
 
@@ -41,16 +43,17 @@ class RowTile(Tile):
     def body(self) -> Fragment:
         plan = self.plan
 
-        def exists(repeat: Expr, item: Expr) -> Expr:
-            return te.all(self.has_row(repeat), self.along_axis(item) < self._vectors(repeat))
+        def within(repeat: Expr, item: Expr) -> Expr:
+            return self.along_axis(item) < self._vectors(repeat)
 
         def index(repeat: Expr, item: Expr) -> Expr:
             return self._head(repeat) + self.along_axis(item) * plan.vector
 
         return Fragment(
             (plan.repeat, plan.items, plan.vector),
-            exists,
+            lambda repeat, item: te.all(self.has_row(repeat), within(repeat, item)),
             lambda operand: self.place(operand, index, plan.vector, self.axis_dims),
+            within,
         )
 
     def edges(self) -> list[Fragment]:

@@ -75,7 +75,7 @@ class ShortRowTile(Tile):
         def exists(repeat: Expr, item: Expr) -> Expr:
             return te.all(self.has_row(repeat), in_row(repeat, item))
 
-        return Fragment((self.plan.repeat, self.plan.items, 1), exists, place)
+        return Fragment((self.plan.repeat, self.plan.items, 1), exists, place, in_row)
 
     def _run_fragments(self) -> list[tuple[tuple[int, int, int], Stage, Stage]]:
         """The run as (shape, exists, offset in the run): its vectors, and the tensor's last few."""

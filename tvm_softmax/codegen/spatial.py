@@ -60,4 +60,5 @@ class SpatialTile(Tile):
             (plan.repeat, plan.items, plan.vector),
             lambda repeat, item: te.all(self.has_row(repeat), self.along_axis(item) < self.length),
             lambda operand: self.place(operand, lambda _, item: self.along_axis(item), plan.vector),
+            lambda _, item: self.along_axis(item) < self.length,
         )

@@ -41,7 +41,7 @@ def _read_partials(tile: Tile, result: Expression, identity: Expression, count: 
     return tile.stages.compute(WORKSPACE, (*tile.results_shape, count), partial)
 
 
-def _combined(tile: Tile, earlier: Sequence[Round]) -> Known:
+def combined(tile: Tile, earlier: Sequence[Round]) -> Known:
     known, count = core.row_inputs(tile), ceil_div(tile.plan.parts, tile.plan.axis_threads)
     for round in earlier:
         parts = {r: _read_partials(tile, r, start, count) for r, start in round.identities.items()}
@@ -57,14 +57,14 @@ def kernels(context: Context, make_tile: Callable[..., Tile]) -> list[Stages]:
     for number, round in enumerate(every):
         tile = make_tile(context, context.new_kernel(number), plan.parts)
         for result, own in long_rows.stream_round(
-            tile, round, _combined(tile, every[:number])
+            tile, round, combined(tile, every[:number])
         ).items():
             _write_partial(tile, result, own)
         made.append(tile.stages)
 
     parts = 1 if context.workload.kind == "reduce" or plan.flat else plan.parts
     last = make_tile(context, context.new_kernel(len(every)), parts, backwards=True)
-    known = _combined(last, every)
+    known = combined(last, every)
     if plan.flat:
         core.write_rows(last, known)
         return [*made, last.stages, flat.hand_over(last, known)]

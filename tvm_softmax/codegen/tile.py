@@ -91,6 +91,15 @@ class Tile:
     def has_row(self, repeat: Expr) -> Expr:
         raise NotImplementedError
 
+    def leads_row(self, repeat: Expr) -> Expr:
+        return te.all(self.has_row(repeat), self.axis_thread.equal(0))
+
+    def row_number(self, repeat: Expr) -> Expr:
+        row = self.context.size(0)
+        for dim, coordinate in zip(self.workload.kept_dims, self.coordinates(repeat), strict=True):
+            row = row * self.context.size(self.workload.extents[dim]) + coordinate
+        return row
+
     def body(self) -> Fragment:
         """The thread's share of the current chunk."""
         raise NotImplementedError

@@ -79,7 +79,7 @@ def of_element(tile: Tile, loaded: Loaded, value: Expression, known: Known) -> S
             if node in rows:
                 return rows[node](repeat, lane if has_positions else 0)
             if node.op == "exists":
-                return loaded.fragment.exists(repeat, item)
+                return loaded.fragment.in_row(repeat, item)
             if node.op == "load":
                 return loaded.inputs[node.value](repeat, item, lane)
             return _uniform(tile, node)

@@ -7,10 +7,11 @@ from ..workload.sizes import evaluate
 from ..workload.workload import Workload
 from .axis import rows, short_rows
 from .devices import Device
-from .plan import Case, Plan
+from .long_positions import interleaved
+from .plan import Case, Plan, transposed_dim
 from .positions import spatial
-from .problem import BLOCK, Problem
-from .space import widest_vector
+from .problem import BLOCK, SMALL_BLOCK, Problem
+from .space import widest_sides, widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
 _AXIS_LIMITS = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536)
@@ -39,11 +40,28 @@ def choose_cases(workload: Workload, device: Device) -> tuple[Case, ...]:
 def _choose(problem: Problem) -> Plan:
     if problem.workload.kind == "map":
         return _map(problem)
-    return short_rows(problem) or (spatial if problem.workload.is_spatial else rows)(problem)
+    return (
+        interleaved(problem)
+        or short_rows(problem)
+        or (spatial if problem.workload.is_spatial else rows)(problem)
+    )
 
 
 def _map(problem: Problem) -> Plan:
     workload = problem.workload
+    if transposed_dim(workload) is not None:
+        repeat, vector = widest_sides(workload)
+        # A warp is 8 x 4 threads, with the 8 on the side of the narrower vectors.
+        across = 4 if repeat < vector else 8
+        return Plan(
+            "map",
+            SMALL_BLOCK,
+            vector,
+            max(16 // (repeat * vector), 1),
+            SMALL_BLOCK // across,
+            across,
+            repeat,
+        )
     vector = widest_vector(workload)
     elements = VECTOR_BYTES // problem.itemsize
     # With 16-bit values a thread computes for twice as long, so it should have twice the loads.

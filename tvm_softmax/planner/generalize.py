@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ..workload.padding import Padding
 from ..workload.sizes import Size, common_divisor, evaluate, symbol
 from ..workload.workload import Operand, Workload
-from .plan import Plan, can_peel
+from .plan import Plan, can_peel, chunk, transposed_dim
 
 # Up to here an axis is a number of classes or channels, which seldom changes, and whose padding
 # the compiler can drop. Beyond, it is often a sequence length that grows with each call.
@@ -38,8 +39,11 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
                 continue
             if stride == dense:
                 strides[dim] = dense_symbol
-            else:
-                strides[dim] = unknown(stride, common_divisor(plan.vector, stride))
+            elif stride != 1:
+                strides[dim] = unknown(
+                    stride,
+                    common_divisor(max(plan.vector, plan.repeat * (plan.family == "map")), stride),
+                )
             dense, dense_symbol = stride * workload.extents[dim], strides[dim] * extents[dim]
         return strides
 
@@ -47,6 +51,8 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
 
 
 def _stays_fixed(workload: Workload, plan: Plan, dim: int) -> bool:
+    if plan.interleaved or (plan.family == "map" and plan.position_threads > 1):
+        return dim > 0 or (plan.family == "map" and transposed_dim(workload) == 0)
     if plan.family == "short-rows":
         return dim >= workload.reduced_dims[0]
     if workload.is_spatial and dim == len(workload.extents) - 1:
@@ -55,8 +61,15 @@ def _stays_fixed(workload: Workload, plan: Plan, dim: int) -> bool:
     if workload.reduced[dim]:
         # Each load would divide by the extent of a reduced dimension other than the first.
         divides = dim != workload.reduced_dims[0]
-        return divides or evaluate(workload.length, {}) <= LONGEST_FIXED_AXIS
+        length = evaluate(workload.length, {})
+        return divides or length <= LONGEST_FIXED_AXIS or _spares_masks(workload, plan, length)
     return False
+
+
+def _spares_masks(workload: Workload, plan: Plan, length: int) -> bool:
+    """A length that is known to fill its tiles has no tail."""
+    is_full = length % (chunk(workload, plan) * plan.parts) == 0
+    return is_full and any(map(Padding(workload).needs_mask, workload.graph.reductions))
 
 
 def _divisor_to_keep(workload: Workload, plan: Plan, dim: int) -> int:

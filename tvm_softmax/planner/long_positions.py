@@ -10,6 +10,7 @@ from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
 from . import slices
 from .devices import PORTABLE_CLUSTER
+from .interleaved import COMBINING_THREADS, as_positions, can_interleave
 from .plan import WARP, Plan
 from .problem import (
     DATA_REGISTERS,
@@ -20,11 +21,12 @@ from .problem import (
     Problem,
 )
 from .sharing import doubled, spread, streamed
-from .space import MOST_PARTIALS_PER_THREAD, widest_vector
+from .space import MOST_PARTIALS_PER_THREAD, MOST_STEPS, widest_vector
 from .tiles import TILE_BYTES, tile_of
 
 # The longest axis, by the fewest positions. With few, too much of the last tile is padding.
 _LONGEST_WIDE_PAIRS = {400: 256, 1 << 15: 1024}
+_WORTH_INTERLEAVING = 1 << 20
 
 
 def wide_pairs(problem: Problem) -> Plan | None:
@@ -101,3 +103,22 @@ def streamed_positions(problem: Problem) -> Plan:
     return replace(
         plan, family="split", flat=True, parts=max(floor_power_of_two(parts), plan.parts, 2)
     )
+
+
+def interleaved(problem: Problem) -> Plan | None:
+    """For runs that leave most of a cache line to other rows, in a tensor worth three launches."""
+    workload = problem.workload
+    if problem.plain or problem.unbounded or not can_interleave(workload):
+        return None
+    run = problem.guess(workload.extents[-1])
+    size = problem.guess(workload.rows) * problem.length * problem.itemsize
+    if run * problem.itemsize >= LINE_BYTES or size < _WORTH_INTERLEAVING:
+        return None
+    positions = replace(problem, workload=as_positions(workload), length=problem.length // run)
+    tile = replace(tile_of(positions, positions.position_vector, LINE_BYTES), repeat=1)
+    items = min(max(positions.elements_in(DATA_REGISTERS // 2) // tile.vector, 1), tile.items)
+    steps = ceil_div(tile.items, items)
+    parts = min(positions.parts_to_fill(tile, RESIDENT_BLOCKS), floor_power_of_two(steps))
+    parts = max(parts, ceil_power_of_two(ceil_div(steps, MOST_STEPS)))
+    parts = min(parts, floor_power_of_two(MOST_PARTIALS_PER_THREAD * COMBINING_THREADS // run))
+    return replace(tile, family="split", items=items, parts=parts, streamed=True, interleaved=True)

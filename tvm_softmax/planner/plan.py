@@ -17,6 +17,7 @@ from ..workload.merging import partial_results, rounds
 from ..workload.sizes import Size, Symbolic, ceil_div, common_divisor, evaluate, product
 from ..workload.workload import Operand, Workload
 from . import slices
+from .interleaved import COMBINING_THREADS, as_positions
 
 FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map")
 WARP = 32
@@ -50,6 +51,8 @@ class Plan:
     packed: bool = False
     # A spatial split writes its results in a third kernel, as runs of aligned vectors.
     flat: bool = False
+    # A split whose tiles lie over the elements of many rows' short runs, as over positions.
+    interleaved: bool = False
 
     @property
     def groups(self) -> int:
@@ -76,7 +79,7 @@ class Plan:
             words.append(f"{self.repeat * self.items} x {self.vector} elements each")
         if self.parts > 1:
             words.append(f"{self.parts} blocks a row" + (" as a cluster" * (self.cluster > 1)))
-        words += [word for word in ("streamed", "packed") if getattr(self, word)]
+        words += [word for word in ("streamed", "packed", "interleaved") if getattr(self, word)]
         if self.flat:
             words.append("written flat")
         return f"{self.family}: {', '.join(words)}"
@@ -179,9 +182,31 @@ def staging_rooms(workload: Workload) -> dict[Operand, Operand]:
     return rooms
 
 
+def transposed_dim(workload: Workload) -> int | None:
+    """The dimension that a map's output runs along, where its input runs along the last."""
+    *strides, last = anchor(workload).strides
+    is_turned = workload.kind == "map" and last != 1 and workload.lead.strides[-1] == 1
+    return strides.index(1) if is_turned and 1 in strides else None
+
+
+def map_tiles(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> list[Any]:
+    """How many blocks of a transposing map lie along each dimension."""
+    counts, across = [evaluate(n, values) for n in workload.extents], transposed_dim(workload) or 0
+    counts[across] = ceil_div(counts[across], plan.axis_threads * plan.repeat)
+    counts[-1] = ceil_div(counts[-1], plan.position_threads * plan.items * plan.vector)
+    return counts
+
+
+def writing_parts(workload: Workload, plan: Plan) -> int:
+    """Writing leaves nothing to combine, so an interleaved plan shares it among more blocks."""
+    return 2 * plan.parts
+
+
 def row_blocks(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
     """How many blocks there are, counting those that share a row as one."""
     rows = evaluate(workload.rows, values)
+    if plan.family == "map" and plan.position_threads > 1:
+        return math.prod(map_tiles(workload, plan, values))
     if plan.family == "map":
         return ceil_div(rows, plan.threads * plan.items * plan.vector)
     if plan.family == "short-rows":
@@ -194,6 +219,10 @@ def row_blocks(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any
 
 def grids(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> list[Any]:
     """The number of blocks of each kernel."""
+    if plan.interleaved:
+        blocks = row_blocks(as_positions(workload), plan, values)
+        writing = [blocks * writing_parts(workload, plan)] if workload.stored else []
+        return [blocks * plan.parts, evaluate(workload.rows, values), *writing]
     blocks = row_blocks(workload, plan, values)
     if plan.family != "split":
         return [blocks * plan.parts]
@@ -205,6 +234,8 @@ def grids(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> list[Any
 
 
 def block_sizes(workload: Workload, plan: Plan) -> list[int]:
+    if plan.interleaved:
+        return [plan.threads, COMBINING_THREADS, *[plan.threads] * bool(workload.stored)]
     kernels = len(rounds(workload.graph)) + 1 if plan.family == "split" else 1
     return [plan.threads] * kernels + [slices.THREADS] * plan.flat
 
@@ -222,7 +253,9 @@ def workspace_dtype(workload: Workload) -> str:
 def workspace_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
     """The split family's partial results, a slot for each. A flat plan's whole ones follow."""
     whole = (
-        evaluate(workload.rows, values) * len(partial_results(workload.graph)) if plan.flat else 0
+        evaluate(workload.rows, values) * len(partial_results(workload.graph))
+        if plan.flat or plan.interleaved
+        else 0
     )
     return partial_elements(workload, plan, values) + whole
 
@@ -230,6 +263,9 @@ def workspace_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]
 def partial_elements(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
     if plan.family != "split":
         return 0
+    if plan.interleaved:
+        positions = evaluate(as_positions(workload).rows, values)
+        return positions * plan.parts * len(partial_results(workload.graph))
     rows = plan.groups * plan.repeat * plan.position_threads * position_lanes(workload, plan)
     return row_blocks(workload, plan, values) * (
         plan.parts * rows * len(partial_results(workload.graph))

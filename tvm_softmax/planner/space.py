@@ -14,6 +14,7 @@ from ..workload.workload import Workload
 from . import plan as geometry
 from . import slices
 from .devices import Device
+from .interleaved import COMBINING_THREADS, as_positions, can_interleave
 from .plan import LARGEST_BLOCK, WARP, Plan
 from .registers import REGISTERS_PER_BLOCK, data_registers
 
@@ -44,6 +45,14 @@ def widest_vector(workload: Workload, through_shared: bool = False) -> int:
     return common_divisor(vector, workload.extents[-1], anchor.offset, *anchor.strides[:-1])
 
 
+def widest_sides(workload: Workload) -> tuple[int, int]:
+    """The largest rectangle of a transposing map: along its output, and along its input."""
+    across, sides = geometry.transposed_dim(workload) or 0, []
+    for dim, array in ((across, geometry.anchor(workload)), (-1, workload.lead)):
+        sides.append(common_divisor(VECTOR_BYTES // max(array.itemsize, 2), workload.extents[dim]))
+    return sides[0], sides[1]
+
+
 def can_pack(workload: Workload, vector: int) -> bool:
     """Whether it must hold its inputs, and they all arrive two to a register."""
     sixteen_bit = {array.dtype for array in workload.early} <= {*NARROW} and bool(workload.early)
@@ -68,6 +77,19 @@ def family_of(workload: Workload, parts: int, streamed: bool) -> str:
 
 def verify(workload: Workload, device: Device, plan: Plan) -> str | None:
     """Why `plan` cannot run a workload of known sizes, or None if it can."""
+    if plan.interleaved:
+        if plan.family != "split" or plan.flat or not can_interleave(workload):
+            return "its rows cannot be interleaved"
+        if (
+            plan.parts * evaluate(workload.extents[-1], {})
+            > MOST_PARTIALS_PER_THREAD * COMBINING_THREADS
+        ):
+            return "it has too many partial results for a thread to combine"
+        return verify(
+            as_positions(workload),
+            device,
+            replace(plan, interleaved=False, parts=max(plan.parts, 2)),
+        )
     powers = plan.threads, plan.vector, plan.axis_threads, plan.position_threads, plan.parts
     if min(plan.items, plan.repeat, *powers) < 1 or any(n & (n - 1) for n in powers):
         return "its thread counts, vector and parts must be powers of two"
@@ -76,6 +98,10 @@ def verify(workload: Workload, device: Device, plan: Plan) -> str | None:
     if plan.family not in _families(workload, plan):
         return f"the {plan.family} family does not fit this workload"
     staged = plan.family == "short-rows"
+    if plan.family == "map" and plan.position_threads > 1:
+        sides = zip((plan.repeat, plan.vector), widest_sides(workload), strict=True)
+        fits = all(widest % side == 0 for side, widest in sides) and plan.elements <= 128
+        return None if fits else "its rectangles do not fit the arrays"
     if plan.vector > widest_vector(workload, staged):
         return "its vector is wider than the arrays' alignment allows"
     if plan.position_threads > (WARP if workload.is_spatial and not staged else 1):
@@ -105,7 +131,9 @@ def verify(workload: Workload, device: Device, plan: Plan) -> str | None:
 def _families(workload: Workload, plan: Plan) -> list[str]:
     simple = plan.parts == 1 and not plan.streamed
     if workload.kind == "map":
-        return ["map"] if simple and plan.repeat == 1 and plan.groups == 1 else []
+        is_tiled = plan.position_threads > 1
+        fits = geometry.transposed_dim(workload) is not None if is_tiled else plan.repeat == 1
+        return ["map"] if simple and fits and plan.groups == 1 else []
     families = [family_of(workload, plan.parts, plan.streamed)]
     if plan.streamed and plan.parts > 1:
         families.append("split")
@@ -146,9 +174,18 @@ def candidates(workload: Workload, device: Device) -> list[Plan]:
         vector = widest_vector(workload)
         sizes = itertools.product(_powers(64, LARGEST_BLOCK), (1, 2, 4, 8))
         plans: Iterator[Plan] = (Plan("map", threads, vector, n, threads) for threads, n in sizes)
+        if geometry.transposed_dim(workload) is not None:
+            repeat, vector = widest_sides(workload)
+            shapes = itertools.product(_powers(64, 256), _powers(2, WARP), _powers(1, 8))
+            plans = (
+                Plan("map", t, vector, n, t // across, across, repeat) for t, across, n in shapes
+            )
     else:
         plans = itertools.chain(_staged_plans(workload), _direct_plans(workload, device))
         plans = (variant for plan in plans for variant in _variants(plan))
+    if can_interleave(workload):
+        splits = (p for p in _direct_plans(as_positions(workload), device) if p.family == "split")
+        plans = itertools.chain(plans, (replace(each, interleaved=True) for each in splits))
     return [plan for plan in plans if verify(workload, device, plan) is None]
 
 

@@ -6,7 +6,7 @@ another read of the row. A few rewrites save that round. Nothing else is merged.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from .expressions import (
     walk,
 )
 from .graph import Reduction, RowGraph, sides
+from .moments import as_moments, first_moment
 from .rewrites import approximate
 
 
@@ -107,19 +108,39 @@ def exponential_in(value: Expression) -> Exponential | None:
 
 def _online_sum(total: Expression) -> _Rewrite | None:
     """sum(exp(x - max)): a part's sum is rescaled from its own maximum to the row's."""
-    found, dtype = exponential_in(total.args[0]), total.dtype
-    if total.op != "sum" or found is None or _uses(total.args[0], found.peak, but_in=found.value):
+    term, dtype = total.args[0], total.dtype
+    found = exponential_in(term.args[2] if term.op == "select" else term)
+    if total.op != "sum" or found is None:
+        return None
+    is_moment = term in (first_moment(found.value, True), first_moment(found.value, False))
+    if not is_moment and (term.op == "select" or _uses(term, found.peak, but_in=found.value)):
         return None
     # A part of nothing but -inf must sum to 0, not to NaN.
-    is_bare = found.shift is found.peak
+    is_bare, zero = found.shift is found.peak, constant(0, dtype)
     shift = apply("max_number", found.peak, _largest(dtype, -1)) if is_bare else found.shift
-    own = apply(found.value.op, apply("sub", found.logit, shift))
-    result = apply("sum", *rewrite(total.args, given={found.value: own}))
-    factor = apply(own.op, apply("sub", _in_part(shift), shift))
-    has_elements = holds("gt", Expression("length", dtype), constant(0, dtype))
+    difference = apply("sub", found.logit, shift)
+    result = apply("sum", *rewrite([term], given={found.value.args[0]: difference}))
+    factor = apply(found.value.op, apply("sub", _in_part(shift), shift))
+    merges = {result: apply("mul", of_part(result), factor)}
+    if is_moment:  # Each x - max also grows by the distance between the two maxima.
+        plain = apply("sum", apply(found.value.op, difference))
+        moved = apply("fma", first_moment(factor, True), of_part(plain), merges[result])
+        merges = {plain: apply("mul", of_part(plain), factor), result: moved}
+    has_elements = holds("gt", Expression("length", dtype), zero)
     is_lost = apply("and", holds("eq", found.peak, extreme(dtype, -1)), has_elements)
     final = apply("select", is_lost, constant(np.nan, dtype), result) if is_bare else result
-    return _Rewrite(found.peak, {result: apply("mul", of_part(result), factor)}, final)
+    return _Rewrite(found.peak, merges, final)
+
+
+def with_moments(outputs: Sequence[Expression]) -> list[Expression]:
+    def rule(node: Expression) -> Expression:
+        inside = walk(node.args, is_reduction) if node.op == "sum" else []
+        # A log_softmax has the exponential only in its sum.
+        terms = [each.args[0] if each.op == "sum" else each for each in inside]
+        found = next(filter(None, map(exponential_in, terms)), None)
+        return (found and as_moments(node, found.value)) or node
+
+    return rewrite(outputs, rule)
 
 
 def _about_own_mean(total: Expression) -> _Rewrite | None:

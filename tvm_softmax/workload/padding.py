@@ -9,16 +9,18 @@ from __future__ import annotations
 import math
 
 from .expressions import Expression, apply, constant, extreme, is_reduction, rewrite
-from .graph import RowGraph
+from .graph import Reduction
 from .merging import exponential_in, is_clamped
 from .rewrites import folded
+from .workload import Workload
 
 EXISTS = Expression("exists", "bool")
 
 
 class Padding:
-    def __init__(self, graph: RowGraph, arrays: set[int]) -> None:
-        """`arrays` are the inputs that are loaded from memory."""
+    def __init__(self, workload: Workload) -> None:
+        graph, inputs = workload.graph, workload.inputs
+        arrays = {place for place, operand in enumerate(inputs) if operand in workload.loaded}
         loads = (node for node in graph.nodes if node.op == "load" and node.value in arrays)
         self.fillers = {load: constant(0, load.dtype) for load in loads}
         # Values that a select pads once, for all the terms that are made from them.
@@ -50,7 +52,5 @@ class Padding:
             )
         return rewrite([value], given=made, stop=is_reduction)[0]
 
-    def masked(self, term: Expression, identity: Expression) -> Expression:
-        if self._past_end(term) is identity:
-            return self.padded(term)
-        return apply("select", EXISTS, self.padded(term), identity)
+    def needs_mask(self, reduction: Reduction) -> bool:
+        return tuple(map(self._past_end, reduction.terms)) != reduction.identities

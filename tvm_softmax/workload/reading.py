@@ -10,6 +10,7 @@ from .expressions import Expression, NotRowWiseError, is_reduction, rewrite, wal
 from .graph import RowGraph
 from .indices import Axis, Index, SplitNeeded
 from .inlining import MOST_NODES, TOO_LARGE, Inliner, Stage, refusal
+from .merging import with_moments
 from .rewrites import simplified
 from .sizes import Size, count, magnitude, product
 
@@ -134,7 +135,7 @@ def _read(
     ]
     if reduced:
         _check_rows(inliner, axes, values)
-    values = simplified(values, product(axis.extent for axis in reduced))
+    values = with_moments(simplified(values, product(axis.extent for axis in reduced)))
 
     def access(key: str | None, indices: Any) -> Access:
         stage = stages[key] if key else Stage("", (), "int64")

@@ -48,7 +48,11 @@ def reduced(
 
 
 def _unbounded(identity: Expression) -> Expression:
-    limits = [_LARGEST_FLOAT16, float.fromhex("0x1.fep127"), *(np.finfo(t).max for t in "fd")]
+    limits = [
+        _LARGEST_FLOAT16,
+        float.fromhex("0x1.fep127"),
+        *(float(np.finfo(t).max) for t in "fd"),
+    ]
     is_limit = is_float(identity.dtype) and abs(identity.value) in limits
     return extreme(identity.dtype, 1 if identity.value > 0 else -1) if is_limit else identity
 

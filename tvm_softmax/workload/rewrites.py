@@ -50,6 +50,13 @@ def simplified(outputs: Sequence[Expression], length: Size) -> list[Expression]:
             return reduce(lambda a, b: apply("mul", a, b), [args[0]] * int(args[1].value))
         if node.op == "sigmoid" and length != 1:
             return approximate(node)
+        if node.op in ("tanh", "erf") and args[0].op == "div" and length != 1:
+            dividend, divisor = args[0].args
+            # These flatten out, so a last bit of their argument is at most one of their result.
+            if divisor.op == "constant" and 2**-100 < abs(divisor.value) < 2**100:
+                return apply(
+                    node.op, apply("mul", dividend, constant(1 / divisor.value, node.dtype))
+                )
         if node.op == "exp" and args[0].op == "sub":
             logit, peak = args[0].args
             return approximate(node) if peak.op == "max" and peak.args == (logit,) else node

@@ -86,7 +86,7 @@ class Workload:
         needed only at the end and lie in the cache, so they wait and take no registers."""
         terms = (term for each in self.graph.reductions for term in each.terms)
         reduced = {self.inputs[node.value] for node in walk(terms) if node.op == "load"}
-        moving = [dim for dim in self.kept_dims if self.lead.strides[dim] != 0]
+        moving = [dim for dim, stride in enumerate(self.lead.strides) if stride != 0]
         return [o for o in self.loaded if o in reduced or all(o.strides[d] != 0 for d in moving)]
 
     @cached_property

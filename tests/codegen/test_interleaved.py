@@ -1,0 +1,36 @@
+"""Rows that are short runs between their neighbours'."""
+
+import numpy as np
+import pytest
+import reference
+from support import random, run_checked, run_planned
+
+import tvm_softmax as ts
+from tvm_softmax.planner.plan import Plan
+
+PLAN = Plan("split", 64, 4, 2, 8, 8, parts=4, streamed=True, interleaved=True)
+
+
+@pytest.mark.parametrize("op", ["reduce_sum", "logsumexp"])
+def test_one_result_for_each_row(op):
+    x = np.round(random((2, 77, 12, 3)))
+    run_checked(op, {"x": x}, (1, 3), PLAN)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "is_interleaved"),
+    [
+        ((2, 2200, 60), 6, True),
+        ((2, 2100, 60), 6, False),
+        ((1, 4300, 62), 2, True),
+        ((1, 4300, 64), 2, False),
+    ],
+)
+def test_channels_last_groups_on_both_sides_of_each_threshold(shape, groups, is_interleaved):
+    x, weight = 5 + random(shape), random(shape[-1], seed=1)
+    norm = ts.rowwise(lambda x, weight: ts.ops.group_norm(x, groups, -1, weight=weight))
+    result, plan = run_planned(norm, x, weight)
+    assert plan.interleaved == is_interleaved
+    split = (*shape[:2], groups, -1)
+    expected = reference.norm(x.reshape(split), (1, 3), weight.reshape(groups, -1))
+    assert reference.error_ratio(result, *expected) <= 1
