@@ -78,6 +78,41 @@ def test_sums_maps_and_types(command):
     assert_right("sigmoid", {"x": x}, np.load("out.npy").view(x.dtype))
 
 
+def test_norms_take_their_weights_from_files(command):
+    x, weight, bias = random((2, 6, 5)), random(6), random(6) + 1
+    for name, array in {"x": x, "w": weight, "b": bias}.items():
+        np.save(name, array)
+    line = "run x.npy -o y.npy --op GroupNorm --groups 3 --eps 0.5 --weight w.npy --bias b.npy"
+    assert command(line)[0] == 0
+    rows = x.reshape(2, 3, 10).astype(float)
+    normal = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 0.5)
+    expected = normal.reshape(x.shape) * weight[:, None] + bias[:, None]
+    np.testing.assert_allclose(np.load("y.npy"), expected, atol=1e-4)
+
+
+def test_extremes_and_their_indices(command):
+    np.save("x.npy", x := random((4, 19)))
+    indices = x.argmin(0).astype("uint8")
+    for options, expected in ("max", x.max()), ("ArgMin --axis 0 --out-dtype uint8", indices):
+        assert command(f"run x.npy -o y.npy --op {options}")[0] == 0
+        np.testing.assert_array_equal(np.load("y.npy"), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "workload"),
+    [
+        ("layernorm --axis -2,-1 --weight 6x5 --bias 6x5 --eps 1e-6", "layer_norm 2 x [30]"),
+        ("rms-norm --weight 5 --eps 0", "rms_norm 12 x [5]"),
+        ("group_norm --groups 3", "group_norm 6 x [10]"),
+        ("min --axis 1", "reduce_min 2 x [6] x 5"),
+        ("argmax --axis all --out-dtype int32", "argmax 1 x [60]"),
+    ],
+)
+def test_explain_takes_each_functions_own_options(command, options, workload):
+    _, out, _ = command(f"explain --shape 2x6x5 --json --op {options}")
+    assert json.loads(out)["workload"] == f"{workload} float32"
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -93,6 +128,16 @@ def test_sums_maps_and_types(command):
         ("run in.npy -o out.npy --axis 5 --opset 11", "axis 5 is out of range"),
         ("run in.npy -o out.npy --op softmax_backward", "two inputs"),
         ("run in.npy", "--output"),
+        ("run in.npy -o out.npy --op group_norm", "group_norm needs groups"),
+        ("run in.npy -o out.npy --op group_norm --groups 3", "do not divide into 3"),
+        ("run in.npy -o out.npy --op rms_norm --bias in.npy", "rms_norm has no bias"),
+        ("run in.npy -o whole.npy --op rms_norm --weight whole.npy", "never overwritten"),
+        ("run in.npy -o out.npy --eps 1", "softmax has no eps"),
+        ("explain --shape 4 --op layer_norm --eps tiny", "eps must be a number"),
+        ("explain --shape 4 --op layer_norm --weight 5", "weight has shape"),
+        ("explain --shape 2x4 --op group_norm --groups 1.5", "groups must be a whole number"),
+        ("explain --shape 4 --op argmax --out-dtype fp16", "int64"),
+        ("explain --shape 300 --op argmax --out-dtype uint8", "uint8"),
         ("explain --shape 3x4.5", "shape"),
         ("explain --shape 1x128,256", "thousands"),
         ("explain --shape 99999999x99999999", "2^40"),

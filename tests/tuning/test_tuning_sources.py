@@ -3,11 +3,13 @@
 import pytest
 from onnx import TensorProto, helper, save
 
+from tvm_softmax.api.operators import describe
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.cli import main
 from tvm_softmax.planner.logs import key_of
 from tvm_softmax.tuning import metaschedule
 from tvm_softmax.tuning.sources import read_table, workload_from
+from tvm_softmax.workload.layouts import dense
 
 TABLE = """name,op,shape,axis,dtype
 ségmentation,softmax,1x15x336x448,1,float32
@@ -55,6 +57,22 @@ def test_another_encoding_gives_the_same_workloads_or_is_named(tmp_path):
     path.write_text(TABLE, "utf-16")
     with pytest.raises(ValueError, match="UTF-16 text: save it as CSV UTF-8"):
         read_table(path)
+
+
+def test_a_table_gives_each_function_the_options_that_it_takes(tmp_path, caplog):
+    (tmp_path / "t.csv").write_text(
+        "op;shape;num_groups;Epsilon;weight;out dtype\n"
+        "GroupNorm;2x6x5;3.0;1,00E-06;6;\n"
+        "argmax;2x6x5;;;;int32\n"
+        "softmax;2x6x5;;;0,25;\n"
+    )
+    x = {"x": dense((2, 6, 5), "float32")}
+    assert [*read_table(tmp_path / "t.csv").values()] == [
+        describe("group_norm", x | {"weight": dense((6,), "float32")}, 1, groups=3, eps=1e-6)[0],
+        describe("argmax", x, -1, out_dtype="int32")[0],
+        describe("softmax", x, -1)[0],
+    ]
+    assert "line 4: ignoring the weight, as softmax has none" in caplog.text
 
 
 def test_only_the_shape_is_needed_and_names_stay_distinct(tmp_path, caplog):

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from ..workload.layouts import LARGEST_TENSOR, adjacent_axes
-from .operators import NAMED_OPS, options_of
+from ..support.dtypes import parse_dtype
+from ..workload.layouts import LARGEST_TENSOR, NUMBER, adjacent_axes
+from ..workload.workload import Workload
+from .operators import NAMED_OPS, describe, inputs_of, options_of, parse_options
 
-_SHORT_NAMES = {"sum": "reduce_sum", "mean": "reduce_mean"}
+# The operands that are given by their shapes, and all the words that describe a workload.
+SHAPED = ("weight", "bias", "mask")
+FIELDS = ("shape", "op", "axis", "opset", "dtype", "out_dtype", "groups", "eps", "scale", *SHAPED)
+_YES, _NO = ("yes", "y", "true"), ("no", "n", "false", "0")
 _LAST_OPSET_THAT_FLATTENS = 12
 
 
@@ -21,13 +27,13 @@ def _integers(text: str, argument: str, example: str) -> tuple[int, ...]:
     return tuple(int(word.replace("_", "")) for word in words)
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
-    shape = _integers(text, "shape", "1x15x336x448 or 1,15,336,448")
+def parse_shape(text: str, argument: str = "shape") -> tuple[int, ...]:
+    shape = _integers(text, argument, "1x15x336x448 or 1,15,336,448")
     mixed = re.search(r"\d,\d{3}", text) and re.search(r"\d\s*[xX*\N{MULTIPLICATION SIGN}]", text)
     if mixed or re.search(r",0\d\d\b", text):
         raise ValueError(f"in the shape {text!r} a comma may separate sizes or thousands: drop it")
     if min(shape) < 0:
-        raise ValueError(f"shape has the negative size {min(shape)}")
+        raise ValueError(f"{argument} has the negative size {min(shape)}")
     if math.prod(max(size, 1) for size in shape) > LARGEST_TENSOR:
         raise ValueError(f"the shape {text!r} has more than 2^40 elements")
     return shape
@@ -37,7 +43,7 @@ def parse_op(text: str) -> str:
     def squeezed(name: str) -> str:
         return re.sub(r"[-_\s]", "", name.lower())
 
-    known = _SHORT_NAMES | {squeezed(name): name for name in NAMED_OPS}
+    known = {squeezed(n): name for name in NAMED_OPS for n in (name, name.removeprefix("reduce_"))}
     if squeezed(text) not in known:
         raise ValueError(f"op must be one of {', '.join(NAMED_OPS)}, not {text!r}")
     return known[squeezed(text)]
@@ -69,3 +75,36 @@ def _onnx_axes(axes: tuple[int, ...] | None, op: str, rank: int, opset: int) -> 
         return axes or -1
     (first,) = adjacent_axes(axes or 1, rank)
     return tuple(range(first, rank))
+
+
+def _number(words: Mapping[str, str], name: str, kind: type) -> Any:
+    text = words[name].replace("\N{MINUS SIGN}", "-")
+    try:
+        # No option is in the thousands, so a comma is a decimal mark.
+        return kind(text.replace(",", "."))
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise ValueError(f"{name} must be {wanted}, not {words[name]!r}") from None
+
+
+def options_from(words: Mapping[str, str], op: str, rank: int) -> dict[str, Any]:
+    """The options of `op` that are not operands, from any of `FIELDS`."""
+    kinds = {"opset": int, "groups": int, "eps": float}
+    given = {name: _number(words, name, kind) for name, kind in kinds.items() if name in words}
+    axis = parse_axis(words.get("axis"), op, rank, given.pop("opset", None))
+    if "axis" in options_of(op):
+        given["axis"] = axis
+    if "out_dtype" in words:
+        given["out_dtype"] = words["out_dtype"]
+    return dict(parse_options(op, given))
+
+
+def parse_workload(words: Mapping[str, str]) -> Workload:
+    """`words` has a shape, and any other of `FIELDS`."""
+    op, dtype = parse_op(words.get("op", "softmax")), parse_dtype(words.get("dtype", "float32"))
+    shape, scale = parse_shape(words["shape"]), words.get("scale", "no").lower()
+    if scale not in _YES + _NO and not re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", scale):
+        raise ValueError(f"scale must be yes, no or a number, not {scale!r}")
+    operands = {n: parse_shape(words[n], f"the shape of {n}") for n in SHAPED if n in words}
+    inputs = inputs_of(op, shape, dtype, scale=None if scale in _NO else NUMBER, **operands)
+    return describe(op, inputs, **options_from(words, op, len(shape)))[0]

@@ -6,22 +6,19 @@ import argparse
 import json
 from dataclasses import asdict
 
-from ..api.operators import describe, inputs_of
-from ..api.parsing import parse_axis, parse_op, parse_shape
+from ..api.parsing import parse_workload
 from ..planner.records import select
-from ..support.dtypes import parse_dtype
-from ..workload.layouts import NUMBER
-from .options import add_arch_option, add_op_options, add_records_option, device_from
+from .options import (
+    add_arch_option,
+    add_records_option,
+    add_workload_options,
+    device_from,
+    words_from,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shape", required=True, nargs="+", help="such as 1x15x336x448")
-    add_op_options(parser)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--out-dtype", help="the result's type, if it differs")
-    parser.add_argument("--scale", action="store_true", help="with a scale given at run time")
-    parser.add_argument("--bias", metavar="SHAPE", help="with a bias of this shape")
-    parser.add_argument("--mask", metavar="SHAPE", help="with a mask of this shape")
+    add_workload_options(parser, required=True)
     add_arch_option(parser)
     add_records_option(parser)
     parser.add_argument("--source", action="store_true", help="print the CUDA source too")
@@ -31,14 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..runtime.programs import bind
 
-    op, dtype = parse_op(arguments.op), parse_dtype(arguments.dtype)
-    shape, device = parse_shape(" ".join(arguments.shape)), device_from(arguments)
-    given = {"bias": arguments.bias, "mask": arguments.mask}
-    operands = {name: parse_shape(text) for name, text in given.items() if text}
-    inputs = inputs_of(op, shape, dtype, scale=NUMBER if arguments.scale else None, **operands)
-    axis = parse_axis(arguments.axis, op, len(shape), arguments.opset)
-    out_dtype = arguments.out_dtype and parse_dtype(arguments.out_dtype, "out-dtype")
-    workload, _ = describe(op, inputs, axis, out_dtype=out_dtype)
+    workload, device = parse_workload(words_from(arguments)), device_from(arguments)
     plan, origin = select(workload, device, arguments.records)
     bound = bind(workload, plan, device.arch)
     for launch in bound.launches:

@@ -6,17 +6,22 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..api.parsing import parse_axis, parse_op
+from ..api.operators import definition_of, options_of
+from ..api.parsing import options_from, parse_op
 from ..support.dtypes import FLOATS, numpy_dtype, parse_dtype
 from ..support.files import atomic_path, check_output
-from .options import add_op_options, add_records_option
+from .options import add_op_options, add_records_option, words_from
+
+_OPERANDS = ("weight", "bias")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="IN.npy")
     parser.add_argument("-o", "--output", metavar="OUT.npy", required=True)
     add_op_options(parser)
-    parser.add_argument("--dtype", help="convert the input to this type first, such as fp16")
+    parser.add_argument("--dtype", help="convert the inputs to this type first, such as fp16")
+    for name in _OPERANDS:
+        parser.add_argument(f"--{name}", metavar="FILE.npy", help=f"the function's {name}")
     add_records_option(parser)
 
 
@@ -50,23 +55,27 @@ def _read(path: Path, dtype: str | None) -> Any:
 def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from ..api.operators import definition_of, options_of
     from ..runtime.calls import call, planned
 
-    op, source = parse_op(arguments.op), Path(arguments.input).expanduser()
+    words = words_from(arguments)
+    op = parse_op(words.get("op", "softmax"))
     if len(definition_of(op).own) > 1:
         raise ValueError(f"{op} takes two inputs, so it runs from Python only")
-    output = check_output(arguments.output, [source])
-    x = _read(source, arguments.dtype and parse_dtype(arguments.dtype))
+    files = {"x": arguments.input} | {name: words[name] for name in _OPERANDS if name in words}
+    if unknown := files.keys() - {"x", *options_of(op)}:
+        raise ValueError(f"{op} has no {min(unknown)}")
+    paths = {name: Path(text).expanduser() for name, text in files.items()}
+    output = check_output(arguments.output, [*paths.values()])
+    dtype = arguments.dtype and parse_dtype(arguments.dtype)
+    inputs = {name: _read(path, dtype) for name, path in paths.items()}
     programs = []
 
     def remembered(workload: Any, device: Any) -> Any:
         programs.append(planned(workload, device, records=arguments.records))
         return programs[-1]
 
-    axis = parse_axis(arguments.axis, op, x.ndim, arguments.opset)
-    options = {"axis": axis} if "axis" in options_of(op) else {}
-    result = call(definition_of(op), {"x": x}, None, remembered, **options)
+    options = options_from(words, op, inputs["x"].ndim)
+    result = call(definition_of(op), inputs, None, remembered, **options)
     with atomic_path(output) as draft, draft.open("wb") as file:
         np.save(file, result)
     count = len(programs[0].launches)

@@ -19,7 +19,7 @@ from ..tuning.job import TUNERS, Job, Tracker, table
 from ..tuning.worker import without_torch
 from ..workload.workload import Workload
 from .model_options import add_input_shape_option, parse_input_shapes
-from .options import add_op_options
+from .options import add_workload_options, words_from
 
 _DEFAULT_TRIALS = 64
 _DEFAULT_LOGS = "tuning_records"
@@ -35,15 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--softmax-axis", type=str.lower, choices=("opset", "single"), help="as for `compile`"
     )
     one = parser.add_argument_group("one workload, in place of FILE")
-    one.add_argument("--shape", nargs="+", help="such as 1x15x336x448")
-    add_op_options(one)  # type: ignore[arg-type]
-    # So that an --op beside FILE can be refused.
-    parser.set_defaults(op=None)
-    one.add_argument("--dtype", help="default float32")
-    one.add_argument("--out-dtype", help="the result's type, if it differs")
-    one.add_argument("--scale", action="store_const", const="yes", help="with a scale")
-    one.add_argument("--bias", metavar="SHAPE", help="with a bias of this shape")
-    one.add_argument("--mask", metavar="SHAPE", help="with a mask of this shape")
+    add_workload_options(one)  # type: ignore[arg-type]
     job = parser.add_argument_group("the job")
     job.add_argument(
         "--tuner", type=str.lower, choices=TUNERS, help="default metaschedule; on TVM 0.19 autotvm"
@@ -80,9 +72,7 @@ def tracker_from(arguments: argparse.Namespace) -> Tracker | None:
 
 
 def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
-    given = {field: getattr(arguments, field) for field in sources.FIELDS}
-    given["shape"] = given["shape"] and " ".join(given["shape"])
-    words = {field: str(value) for field, value in given.items() if value is not None}
+    words = words_from(arguments)
     path = Path(arguments.file or "").expanduser()
     is_model = path.suffix.lower() == ".onnx"
     if (arguments.input_shape or arguments.softmax_axis) and not is_model:

@@ -8,13 +8,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ..api.operators import describe, inputs_of
-from ..api.parsing import parse_axis, parse_op, parse_shape
-from ..support.dtypes import parse_dtype
-from ..workload.layouts import NUMBER
+from ..api.operators import options_of
+from ..api.parsing import FIELDS, parse_op, parse_shape, parse_workload
 from ..workload.workload import Workload
 
-FIELDS = ("shape", "op", "axis", "opset", "dtype", "out_dtype", "scale", "bias", "mask")
 MOST_WORKLOADS = 1000
 _LARGEST_FILE = 1 << 20
 _COLUMNS = {field.replace("_", ""): field for field in ("name", *FIELDS)} | {
@@ -23,30 +20,21 @@ _COLUMNS = {field.replace("_", ""): field for field in ("name", *FIELDS)} | {
     "axes": "axis",
     "dim": "axis",
     "datatype": "dtype",
+    "numgroups": "groups",
+    "epsilon": "eps",
 }
+# A table may use these headings for something else, such as a task's weight in a model.
+_WHERE_TAKEN = ("weight", "groups", "eps")
 _DELIMITERS = "\t;,|"
-_YES, _NO = ("yes", "y", "true"), ("no", "n", "false", "0")
 _EMPTY = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "none", "null", "n/a", "na", "nan")
 _log = logging.getLogger("tvm_softmax")
 
 
 def workload_from(words: Mapping[str, str]) -> Workload:
     """`words` has a shape, and any other of `FIELDS`."""
-    op, dtype = parse_op(words.get("op", "softmax")), parse_dtype(words.get("dtype", "float32"))
-    shape = parse_shape(words["shape"])
-    if 0 in shape:
+    if 0 in parse_shape(words["shape"]):
         raise ValueError(f"the shape {words['shape']!r} is empty, which leaves nothing to tune")
-    scale = words.get("scale", "no").lower()
-    if scale not in _YES + _NO and not re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", scale):
-        raise ValueError(f"scale must be yes, no or a number, not {scale!r}")
-    operands = {name: parse_shape(words[name]) for name in ("bias", "mask") if name in words}
-    inputs = inputs_of(op, shape, dtype, scale=None if scale in _NO else NUMBER, **operands)
-    if not words.get("opset", "1").isdecimal():
-        raise ValueError(f"opset must be a whole number, not {words['opset']!r}")
-    opset = int(words["opset"]) if "opset" in words else None
-    axis = parse_axis(words.get("axis"), op, len(shape), opset)
-    out_dtype = parse_dtype(words["out_dtype"], "out_dtype") if "out_dtype" in words else None
-    return describe(op, inputs, axis, out_dtype=out_dtype)[0]
+    return parse_workload(words)
 
 
 def named(workloads: Iterable[tuple[str, Workload]]) -> dict[str, Workload]:
@@ -136,6 +124,10 @@ def _table(lines: list[str]) -> Iterator[tuple[str, Workload]]:
             continue
         try:
             words = _words(columns, cells)
+            op = parse_op(words.get("op", "softmax"))
+            for name in _WHERE_TAKEN:
+                if name not in options_of(op) and words.pop(name, None):
+                    _log.warning("line %d: ignoring the %s, as %s has none", number, name, op)
             yield words.get("name", ""), workload_from(words)
         except (ValueError, TypeError) as error:
             raise ValueError(f"line {number}: {error}") from None
