@@ -42,7 +42,9 @@ def test_stocks_segmentation_softmax_is_flagged_with_its_causes(audit):
 
 
 def test_stocks_float16_sum_is_flagged_with_its_causes(audit):
-    launch, few, narrow, summary = audit(HALF_SUM).splitlines()
+    launch, _, _, few, narrow, remedy, summary = audit(HALF_SUM).splitlines()
+    assert launch.endswith("[ours]")
+    assert remedy == "  remedy: Build with `tvm-softmax compile`."
     assert launch.startswith("sum_kernel: 1 block")
     assert few.startswith("  few-blocks")
     assert narrow.startswith("  16-bit-accumulation")
@@ -56,6 +58,44 @@ def test_stocks_float16_sum_is_flagged_with_its_causes(audit):
 )
 def test_good_kernels_are_not_flagged(audit, model, pipeline):
     assert json.loads(audit(model, "--json", "--pipeline", pipeline)) == []
+
+
+def network():
+    """Three softmaxes, of which the first is the largest and the others share a kernel."""
+    model = cases.model(
+        """(float[3,15,4096] a, float[2,15,4096] b, float[8,8] w)
+        => (float[?,?,?] p, float[?,?,?] r, float[?,?] y)""",
+        """p = Softmax<axis=1>(a)  q = Softmax<axis=1>(b)  same = Identity(q)
+        r = Softmax<axis=1>(same)  m = MatMul(w, w)  y = Relu(m)""",
+    )
+    for node in model.graph.node[:-1]:
+        node.name = f"/h\u00e9ad/{node.output[0]}"
+    return model
+
+
+@pytest.mark.parametrize("precision", ["model", "mixed"])
+def test_kernels_are_ranked_by_all_their_calls_and_named_by_their_nodes(audit, precision):
+    entries = json.loads(audit(network(), "--json", "--all", "--precision", precision))
+    twice, once, *rest = {each["kernel"]: each for each in entries}.values()
+    assert (twice["nodes"], twice["calls"]) == (["/h\u00e9ad/q", "/h\u00e9ad/r"], 2)
+    assert (once["nodes"], once["calls"]) == (["/h\u00e9ad/p"], 1)
+    assert twice["waste"] / once["waste"] == pytest.approx(4 / 3)
+    assert (twice["ours"], twice["not_ours"]) == (True, "")
+    (product,) = (each for each in rest if "matmul" in each["kernel"])
+    assert product["nodes"] == ["/h\u00e9ad/m", "Relu(y)"]
+    assert not product["ours"]
+    assert "matrix product" in product["not_ours"]
+    assert "cuBLAS" in product["remedy"]
+
+
+def test_a_kernel_that_is_not_row_wise_gets_the_reason_and_a_remedy(audit):
+    scan = cases.model(
+        "(float[19,32768] x) => (float[?,?] y)", "a = Constant<value=int64 {0}>() y = CumSum(x, a)"
+    )
+    worst = json.loads(audit(scan, "--json", "--pipeline", "ours"))[0]
+    assert worst["not_ours"].startswith("The graph is not row-wise: ")
+    assert (worst["ours"], worst["cured"], worst["nodes"]) == (False, False, ["CumSum(y)"])
+    assert "MetaSchedule" in worst["remedy"]
 
 
 def test_an_open_size_other_than_the_batch_must_be_given(audit):

@@ -5,9 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import asdict
+from typing import Any
 
 from .model_options import add_model_options, module_from
 from .options import add_arch_option, device_from
+
+_MOST_NODES = 6
+_NO_FINDING = {"cause": None, "detail": "", "cured": False}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +25,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="whose build to examine; default: stock TVM's",
     )
     parser.add_argument("--json", action="store_true", help="print a list of the findings")
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="list every node, and in JSON the kernels with no finding",
+    )
+
+
+def _entries(report: Any, everything: bool) -> list[dict[str, Any]]:
+    launch = report.launch.as_dict() if report.launch else {"grid": None, "block": None}
+    facts = {name: v for name, v in vars(report).items() if name not in ("launch", "findings")}
+    findings = [*map(asdict, report.findings)] or [_NO_FINDING] * everything
+    return [{"kernel": report.kernel, **each, **launch, **facts} for each in findings]
+
+
+def _print(report: Any, all_waste: int, everything: bool) -> None:
+    launch = report.launch or "not examined, as its size depends on data"
+    calls = f", called {report.calls} times" * (report.calls > 1)
+    print(f"{report.kernel}: {launch}{calls}" + " [ours]" * report.ours)
+    shown = report.nodes if everything else report.nodes[:_MOST_NODES]
+    more = len(report.nodes) - len(shown)
+    lines = [
+        ("nodes", ", ".join(shown) + f" and {more} more" * bool(more)),
+        ("waste", report.waste and f"{report.waste / all_waste:.1%} of the model's, by estimate"),
+        *((each.cause, each.detail + " [cured]" * each.cured) for each in report.findings),
+        ("left to TVM", report.not_ours),
+        ("remedy", report.remedy),
+    ]
+    for label, text in lines:
+        if text:
+            print(f"  {label}: {text}")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,21 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
     module, _ = module_from(arguments, static=True)
     with failing_in_one_line():
         reports = audit(module, target, pipeline=arguments.pipeline)
-    findings = [
-        {"kernel": report.kernel, **asdict(finding), **report.launch.as_dict()}
-        for report in reports
-        for finding in report.findings
-        if report.launch
-    ]
     if arguments.json:
-        print(json.dumps(findings, indent=2))
+        print(json.dumps([e for each in reports for e in _entries(each, arguments.all)], indent=2))
         return
     for report in reports:
-        print(f"{report.kernel}: {report.launch or 'not examined, as its size depends on data'}")
-        if report.not_ours:
-            print(f"  left to TVM: {report.not_ours}")
-        for finding in report.findings:
-            print(f"  {finding.cause}: {finding.detail}" + " [cured]" * finding.cured)
+        _print(report, sum(each.waste for each in reports), arguments.all)
+    findings = [finding for report in reports for finding in report.findings]
     summary = f"Kernels: {len(reports)}. Findings: {len(findings)}."
-    cured = sum(finding["cured"] is True for finding in findings)
+    cured = sum(finding.cured for finding in findings)
     print(summary + f" Cured by `tvm-softmax compile`: {cured}." * (arguments.pipeline == "stock"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 from ..cuda import toolkit
 from ..support.files import check_output
@@ -15,6 +16,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="MODEL.so")
     add_arch_option(parser)
     add_records_option(parser)
+    parser.add_argument(
+        "--keep-softmax",
+        action="store_true",
+        help="compute a softmax even where only an argmax over the same axis reads it",
+    )
+
+
+def _print_changes(module: Any) -> None:
+    """`module` has been through the pipeline."""
+    from ..relax.auditing.report import gpu_functions
+    from ..relax.rule import SCHEDULE
+
+    functions = gpu_functions(module)
+    ours = {
+        name: each.attrs[SCHEDULE] for name, each in functions.items() if SCHEDULE in each.attrs
+    }
+    print(f"GPU functions with our schedules: {len(ours)} of {len(functions)}.")
+    for name, words in ours.items():
+        print(f"  {name}: {words}")
+    if len(ours) < len(functions):
+        print("`tvm-softmax audit --pipeline ours` says why the rest are left to TVM.")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,17 +45,27 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"the output must end in .so or .tar for TVM to load it: {path.name}")
     toolkit.require(arch)
 
+    import tvm
+
     from ..codegen.lowering import cuda_target
     from ..relax import pipeline
     from ..relax.export import export
 
     target = cuda_target(arch)
-    passes = pipeline(target, records=arguments.records)
+    passes = pipeline(target, records=arguments.records, keep_softmax=arguments.keep_softmax)
     module, files = module_from(arguments)
-    if export(module, target, passes, check_output(path, files)):
+    built = []
+
+    @tvm.transform.module_pass(opt_level=0)
+    def remembered(given: Any, _: Any) -> Any:
+        built.append(passes(given))
+        return built[0].clone()
+
+    if export(module, target, remembered, check_output(path, files)):
         print(f"Wrote {path}. It holds machine code for {arch}, and needs no CUDA compiler.")
     else:
         print(
             f"Wrote {path}. It holds CUDA source, checked to compile for {arch}, which TVM "
             "compiles at load. Compile where there is a GPU to get machine code."
         )
+    _print_changes(built[0])

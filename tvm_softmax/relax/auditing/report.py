@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
+from tvm.relax.backend.cuda import pipeline as stock
 from tvm.tirx.build import split_host_device_mods
 
 from ...codegen.lowering import cuda_target
 from ...cuda import gpu
 from ...planner.devices import DEFAULT_ARCH, Device
 from ...planner.plan import Launch
-from .. import passes
+from .. import origins, passes
 from ..matching import why_not_ours
 from ..rule import SCHEDULE
+from .remedies import remedy
 from .sampling import SECTOR_BYTES, Sample, sample
 
 # Below these a kernel takes a few microseconds, whatever its schedule.
@@ -27,6 +29,8 @@ _BYTES_WORTH_COALESCING = 256 << 10
 _THREADS_WORTH_USING = 1 << 15
 # One strided float32 load beside one coalesced store fetches 4.5 times what it uses.
 _WASTEFUL_FETCH = 3
+# About so many threads on each multiprocessor keep the memory busy.
+_THREADS_TO_SATURATE = 1024
 
 
 @dataclass(frozen=True)
@@ -46,39 +50,61 @@ class KernelReport:
     findings: tuple[Finding, ...]
     # Why our pipeline leaves it to stock TVM, if it does.
     not_ours: str = ""
+    # Whether our pipeline schedules this work, or finds that it need not be done.
+    ours: bool = False
+    calls: int = 1
+    # An estimate of the time that all its calls lose, as the bytes that a copy would move in it.
+    waste: int = 0
+    # The ONNX nodes that it computes, in all its calls.
+    nodes: tuple[str, ...] = ()
+    remedy: str = ""
 
 
-def _findings(seen: Sample, device: Device) -> Iterator[Finding]:
+def _findings(seen: Sample, device: Device) -> Iterator[tuple[str, str, float]]:
+    """Each cause, its detail, and the factor by which it slows the kernel."""
     blocks, threads = math.prod(seen.launch.grid), math.prod(seen.launch.block)
     if 4 * blocks <= device.multiprocessors and seen.used_bytes >= _BYTES_WORTH_MORE_BLOCKS:
-        yield Finding(
+        yield (
             "few-blocks",
             f"too few blocks for the work: {blocks} on {device.multiprocessors} multiprocessors, "
             f"each moving {seen.used_bytes >> 10:,} KiB",
+            device.multiprocessors * _THREADS_TO_SATURATE / (blocks * threads),
         )
     if 0 < 4 * seen.busy_threads <= threads and blocks * threads >= _THREADS_WORTH_USING:
-        yield Finding(
+        yield (
             "idle-threads",
             f"mostly idle threads: {seen.busy_threads} of a block's {threads} touch memory",
+            threads / seen.busy_threads,
         )
     wasteful = seen.fetched_bytes >= _WASTEFUL_FETCH * seen.used_bytes
     # Threads in adjoining sectors share cache lines, and use the rest in their next steps.
     scattered = seen.worst_stride > SECTOR_BYTES
     if wasteful and scattered and blocks * seen.fetched_bytes >= _BYTES_WORTH_COALESCING:
-        yield Finding(
+        yield (
             "strided-access",
             f"a warp's threads are {seen.worst_stride:,} bytes apart, so they use "
             f"{seen.used_bytes / seen.fetched_bytes:.0%} of what they fetch",
+            seen.fetched_bytes / seen.used_bytes,
         )
     for dtype in sorted(seen.narrow_accumulators):
-        yield Finding("16-bit-accumulation", f"it accumulates in {dtype}, so long sums go wrong")
+        yield "16-bit-accumulation", f"it accumulates in {dtype}, so long sums go wrong", 1
     try:
         seen.launch.check()
     except ValueError as error:
-        yield Finding("grid-limit", str(error))
+        yield "grid-limit", str(error), 1
 
 
-def _functions(module: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
+def _report(kernel: str, seen: Sample | None, device: Device) -> KernelReport:
+    if seen is None:
+        return KernelReport(kernel, None, ())
+    found = [*_findings(seen, device)]
+    slowdown = math.prod(factor for _, _, factor in found)
+    waste = round(math.prod(seen.launch.grid) * seen.used_bytes * (slowdown - 1))
+    findings = tuple(Finding(cause, detail) for cause, detail, _ in found)
+    return KernelReport(kernel, seen.launch, findings, waste=waste)
+
+
+def gpu_functions(module: tvm.IRModule) -> dict[str, tirx.PrimFunc]:
     """Those that run on the GPU, in the order of their first call."""
     called: list[str] = []
 
@@ -103,12 +129,8 @@ def _reports(name: str, function: tirx.PrimFunc, target: Any) -> list[KernelRepo
     with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}):
         _, devices = split_host_device_mods(lower(tirx.transform.BindTarget(target)(alone)))
     kernels = {n.name_hint: k for each in devices.values() for n, k in each.functions_items()}
-    reports = []
-    for kernel in sorted(kernels, key=lambda text: (len(text), text)):
-        seen = sample(kernels[kernel])
-        findings = tuple(_findings(seen, gpu.device_for(target))) if seen else ()
-        reports.append(KernelReport(kernel, seen.launch if seen else None, findings))
-    return reports
+    names = sorted(kernels, key=lambda text: (len(text), text))
+    return [_report(each, sample(kernels[each]), gpu.device_for(target)) for each in names]
 
 
 def _with_sizes(module: tvm.IRModule, sizes: Mapping[str, int]) -> tvm.IRModule:
@@ -121,16 +143,25 @@ def _with_sizes(module: tvm.IRModule, sizes: Mapping[str, int]) -> tvm.IRModule:
     return relax.transform.BindSymbolicVars(dict(sizes))(module) if sizes else module
 
 
-def _words(name: str) -> set[str]:
-    return set(re.sub(r"\d", "", name).split("_")) - {"fused"}
+class _Build:
+    """A module under one pipeline."""
 
+    def __init__(self, module: tvm.IRModule, target: Any, pipeline: str) -> None:
+        self._target = target
+        if pipeline == "ours":
+            whole, fusing = passes.pipeline(target), passes.fusing_passes(target)
+        else:
+            whole = relax.get_default_pipeline(target)
+            fusing = [*stock.library_dispatch_passes(target), *stock.legalize_passes(target)[:-1]]
+        self.functions = gpu_functions(whole(module))
+        with target:
+            self.fused, self.operators = origins.operators_in(module, fusing)
 
-def _successors(name: str, ours: Mapping[str, Any], stock: Collection[str]) -> list[str]:
-    """The functions of our build that do the work of one of stock's. Fusion joins their names."""
-    if name in ours:
-        return [name]
-    new = (other for other in ours if other not in stock)
-    return [n for n in new if _words(n) <= _words(name) or _words(name) <= _words(n)]
+    def reports(self, name: str) -> list[KernelReport]:
+        return _reports(name, self.functions[name], self._target)
+
+    def doing(self, operators: set[int]) -> list[str]:
+        return [name for name in self.functions if operators & self.operators.get(name, set())]
 
 
 def audit(
@@ -140,7 +171,7 @@ def audit(
     sizes: Mapping[str, int] | None = None,
     pipeline: str = "stock",
 ) -> list[KernelReport]:
-    """A report for each kernel that `module` compiles to: its name, launch and findings.
+    """A report for each kernel that `module` compiles to, the most wasteful first.
 
     `sizes` gives each symbolic size a value. `pipeline` is "stock" or "ours".
     """
@@ -149,24 +180,36 @@ def audit(
     target = passes.checked_target(target or cuda_target(gpu.default_device().arch))
     target = target if target.host else target.with_host(cuda_target(DEFAULT_ARCH).host)
     module = _with_sizes(module, sizes or {})
-    build = relax.get_default_pipeline if pipeline == "stock" else passes.pipeline
-    functions = _functions(build(target)(module))
-    reports = {name: _reports(name, function, target) for name, function in functions.items()}
-    flagged = [name for name, each in reports.items() if any(r.findings for r in each)]
-    if pipeline == "stock" and flagged:
-        ours = _functions(passes.pipeline(target)(module))
-        for name in flagged:
-            successors = _successors(name, ours, functions)
-            if any(SCHEDULE in ours[each].attrs for each in successors):
-                after = (r for each in successors for r in _reports(each, ours[each], target))
-                left = {finding.cause for report in after for finding in report.findings}
-                reports[name] = [_with_cures(report, left) for report in reports[name]]
-    with target:
-        fused = tvm.transform.Sequential(passes.fusing_passes(target))(module)
-    reasons = {name: why_not_ours(fused[name]) if name in fused else "" for name in reports}
-    return [replace(one, not_ours=reasons[name]) for name, each in reports.items() for one in each]
-
-
-def _with_cures(report: KernelReport, left: Collection[str]) -> KernelReport:
-    findings = tuple(replace(each, cured=each.cause not in left) for each in report.findings)
-    return replace(report, findings=findings)
+    ours = _Build(module, target, "ours")
+    build = ours if pipeline == "ours" else _Build(module, target, pipeline)
+    nodes, calls = origins.nodes_of(module), Counter(origins.calls(build.fused))
+    kinds, ranked = origins.operator_names(module), []
+    for name in build.functions:
+        operators, reports = build.operators.get(name, set()), build.reports(name)
+        # The functions of our build that do this one's work.
+        heirs = [name] if build is ours else ours.doing(operators)
+        theirs = [each for each in heirs if SCHEDULE not in ours.functions[each].attrs]
+        is_ours = not theirs and bool(heirs or operators)
+        reasons = (why_not_ours(ours.fused[each]) for each in theirs if each in ours.fused)
+        reason, left = next(reasons, ""), None
+        if build is not ours and (is_ours or theirs != heirs) and any(r.findings for r in reports):
+            left = {f.cause for each in heirs for r in ours.reports(each) for f in r.findings}
+        for report in reports:
+            findings = tuple(
+                replace(f, cured=left is not None and f.cause not in left) for f in report.findings
+            )
+            uncured = [each.cause for each in findings if not each.cured]
+            cured = len(uncured) < len(findings)
+            ranked.append(
+                replace(
+                    report,
+                    findings=findings,
+                    not_ours=reason,
+                    ours=is_ours,
+                    calls=calls[name] or 1,
+                    waste=report.waste * (calls[name] or 1),
+                    nodes=tuple(dict.fromkeys(nodes[n] for n in sorted(operators) if n in nodes)),
+                    remedy=remedy(uncured, cured, is_ours, (kinds[n] for n in operators)),
+                )
+            )
+    return sorted(ranked, key=lambda report: (-report.waste, not report.findings))
