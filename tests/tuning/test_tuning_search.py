@@ -54,6 +54,8 @@ def test_the_cost_model_learns_what_makes_a_plan_fast():
         {"shape": "3x5x4x8", "op": "sum", "axis": "0,2,3", "dtype": "float16"},
         {"shape": "3x9x16", "op": "softmax_backward", "axis": "1", "dtype": "float64"},
         {"shape": "1001", "op": "sigmoid"},
+        {"shape": "2x6x20", "op": "group_norm", "groups": "3", "weight": "6", "bias": "6"},
+        {"shape": "2x19x8", "op": "argmax", "axis": "1", "dtype": "float16"},
     ],
     ids=lambda words: words.get("op", "softmax"),
 )

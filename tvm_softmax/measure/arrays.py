@@ -27,15 +27,14 @@ _SUMMED_ELEMENTS = 1 << 22
 _SCALAR = 0.5
 
 
-def _pattern(workload: Any, name: str, count: int) -> Any:
+def _pattern(workload: Any, name: str, count: int, positive: bool) -> Any:
     rng, dtype = np.random.default_rng(list(name.encode())), workload.arguments[name].dtype
     if not is_float(dtype):
         return (rng.random(count) < 0.9 if dtype == "bool" else rng.integers(0, 8, count)).astype(
             dtype
         )
-    if workload.kind == "reduce" and all(
-        r.results[0].op == "sum" for r in workload.graph.reductions
-    ):
+    only_sums = all(each.results[0].op == "sum" for each in workload.graph.reductions)
+    if positive or (workload.kind == "reduce" and only_sums):
         # Of one sign, so that a dropped part shows, and small enough for a float16 total.
         values = rng.random(count) * min(1, 2**14 / workload.length)
     else:
@@ -75,7 +74,20 @@ class Arrays:
         for name, pitch in pitches.items():
             self._allocate(name, pitch)
         self._rows = self._sample_rows()
-        patterns = {o.name: self._fill(o.name) for o in arrays.values() if o in workload.inputs}
+        # A logarithm or a root of a negative number would make rows of NaN, which prove nothing.
+        for positive in (False, True):
+            self._positive = positive
+            exact = self._fill_inputs()
+            if not any(np.isnan(values).any() for values, _ in exact):
+                break
+        self._samples = list(map(self._sample, workload.outputs, exact))
+        self._flag = self._on_machine(np.zeros(1, np.uint8))
+
+    def _fill_inputs(self) -> list[Bounded]:
+        """Gives the right results of the sampled rows."""
+        workload = self.workload
+        names = {each.name for each in workload.inputs if each.role not in ("scalar", "index")}
+        patterns = {name: self._fill(name) for name in names}
 
         def load(place: int, gathered: Any = None) -> Any:
             operand = workload.inputs[place]
@@ -88,9 +100,7 @@ class Arrays:
                 else patterns[operand.name].take(offsets % patterns[operand.name].size)
             )
 
-        exact = interpret(workload.graph, (len(self._rows[0]), evaluate(workload.length, {})), load)
-        self._samples = list(map(self._sample, workload.outputs, exact))
-        self._flag = self._on_machine(np.zeros(1, np.uint8))
+        return interpret(workload.graph, (len(self._rows[0]), evaluate(workload.length, {})), load)
 
     def _span(self, name: str) -> int:
         def span(operand: Any) -> int:
@@ -111,7 +121,7 @@ class Arrays:
 
     def _fill(self, name: str) -> Any:
         """Gives the pattern that its elements repeat."""
-        pattern = _pattern(self.workload, name, min(self._span(name), _PERIOD))
+        pattern = _pattern(self.workload, name, min(self._span(name), _PERIOD), self._positive)
         base, size = self._base[name], self._pitch[name] * self.sets
         self.machine.launch(SOURCE, "repeat", base, size, self._on_machine(pattern), pattern.nbytes)
         return pattern
@@ -119,7 +129,8 @@ class Arrays:
     def _sample_rows(self) -> tuple[Any, ...]:
         """The first row, the last, and some between, as an index for each kept dimension."""
         workload: Any = self.workload
-        elements = _SUMMED_ELEMENTS if workload.kind == "reduce" else self.checked_elements
+        is_summed = workload.kind == "reduce" and not workload.keeps_elements
+        elements = _SUMMED_ELEMENTS if is_summed else self.checked_elements
         count = min(max(elements // workload.length, 2), workload.rows, self.checked_elements)
         rows = np.random.default_rng(0).choice(workload.rows, count, replace=False)
         rows = np.unique([0, *rows, workload.rows - 1])
@@ -173,9 +184,12 @@ class Arrays:
         """What is wrong with the first set's result, if anything."""
         machine, found = self.machine, np.zeros(1, np.uint8)
         machine.upload(self._flag, found)
-        # As an integer, the poison is a number like any other.
-        for name, each in ((o.name, o) for o in self.workload.outputs if is_float(o.dtype)):
-            out, count = self._base[name], self._span(name)
+        for each, sample in zip(self.workload.outputs, self._samples, strict=True):
+            # As an integer the poison is -1 or the largest, which an index or a count never is.
+            counts = each.role == "rows" and each.itemsize >= 4 and np.min(sample.exact[0]) >= 0
+            if not (is_float(each.dtype) or each.dtype == "bool" or counts):
+                continue
+            out, count = self._base[each.name], self._span(each.name)
             machine.launch(SOURCE, "find_poison", self._flag, out, count, each.itemsize)
         machine.download(found, self._flag)
         if found[0]:

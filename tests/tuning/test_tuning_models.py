@@ -1,0 +1,76 @@
+"""Every kernel of ours in a model is a task, and `compile` uses its records."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from tvm import relax
+
+from tvm_softmax.cli import main
+from tvm_softmax.cuda import gpu
+from tvm_softmax.measure.arrays import Arrays
+from tvm_softmax.measure.machines import process_machine
+from tvm_softmax.planner import choose, logs
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.relax.workloads import workloads_of, workloads_of_onnx
+from tvm_softmax.runtime.programs import bind
+from tvm_softmax.tuning.task import Log
+
+MODEL = """<ir_version: 9, opset_import: ["" : 18]>
+g (float[8,96] x, float[8,96] r, float[96] w) => (float[?,?] y, int64[?] best) {
+    s = Add(x, r)  y = LayerNormalization(s, w, w)
+    t = Tanh(r)  best = ArgMax<axis=0, keepdims=0>(t)
+}"""
+
+
+@pytest.mark.emulator
+def test_compile_uses_what_tune_found_for_each_kernel(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx.parser.parse_model(MODEL), "m.onnx")
+    assert main(["tune", "m.onnx", "--emulate", "--trials", "2", "--logs", "emulated"]) == 0
+    # No build uses the emulator's times, so a trial other than the default is said to be a GPU's.
+    device, log, wanted = parse_device("sm_90"), Log(tmp_path / "card"), []
+    for workload in workloads_of_onnx("m.onnx"):
+        trials = (each.content for each in logs.read(tmp_path / "emulated", logs.key_of(workload)))
+        trial = next(t for t in trials if t.seconds and t.plan != choose(workload, device))
+        log.add(logs.key_of(workload), replace(trial, arch=device.arch))
+        wanted.append(f"{workload}: {trial.plan}")
+    capsys.readouterr()
+    assert main(["compile", "m.onnx", "-o", "m.so", "--arch", "sm_90", "--records", "card"]) == 0
+    _, count, *changes = capsys.readouterr().out.splitlines()
+    assert count == f"GPU functions with our schedules: {len(wanted)} of {len(wanted)}."
+    assert sorted(line.partition(": ")[2] for line in changes) == sorted(wanted)
+
+
+def sum_and_softmax(x):
+    total = relax.BlockBuilder.current().emit(x + x)
+    return relax.Tuple([total, relax.op.nn.softmax(total)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        sum_and_softmax,
+        lambda x: relax.op.nn.softmax(relax.op.log(x)),
+        lambda x: relax.op.argmax(relax.op.image.resize2d(x, (16, 16)), 1),
+    ],
+    ids=["two-outputs", "logarithm", "all-gathered"],
+)
+def test_fused_kernels_are_checked_against_numbers(function):
+    x, builder = relax.Var("x", relax.TensorType([1, 19, 4, 8], "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            result = builder.emit_output(function(x))
+        builder.emit_func_output(result)
+    machine = process_machine(emulate=not gpu.count())
+    (workload,) = workloads_of(builder.get())
+    with ExitStack() as owner:
+        arrays = Arrays(machine, workload, owner)
+        assert all(np.isfinite(each.exact[0]).all() for each in arrays._samples)
+        arrays.poison_output()
+        assert "unwritten" in arrays.fault()
+        program = bind(workload, choose(workload, machine.device), machine.device.arch)
+        machine.run(program, arrays.values(0))
+        assert arrays.fault() is None
