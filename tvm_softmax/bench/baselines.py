@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from ..cuda.gpu import checked, driver
-from ..measure.timing import Timer, Work
+from ..measure.timing import Timer
 from ..planner.plan import Launch
 from ..workload.sizes import ceil_div
-from .buffers import Buffers, byte_size
+from .buffers import Buffers, byte_size, gpu_buffers
+from .case import BenchCase
 
+# Gives a kernel's arrays in one set of buffers.
+Pointers = Callable[[int], list[int]]
 _THREADS = 256
+_LARGE_COPY_BYTES = 256 << 20
 SOURCE = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -43,32 +49,47 @@ def options(dtype: str) -> tuple[str, ...]:
     return "--use_fast_math", f"-DT={dtype}"
 
 
-def _kernel(
-    timer: Timer, buffers: Buffers, name: str, arrays: list[str], count: int, blocks: int
-) -> Work:
+def _time_kernel(
+    timer: Timer, name: str, dtype: str, arrays: Pointers, sets: int, count: int, blocks: int
+) -> float:
     launch = Launch((blocks, 1, 1), (_THREADS, 1, 1))
-    start = timer.gpu.launcher(SOURCE, name, launch, options(buffers.case.dtype))
-    return lambda i: start([*(buffers.pointer(array, i) for array in arrays), count], timer.stream)
+    start = timer.gpu.launcher(SOURCE, name, launch, options(dtype))
+    return timer.time(lambda index: start([*arrays(index), count], timer.stream), sets)
+
+
+def _time_copy(timer: Timer, arrays: Pointers, sets: int, size: int) -> float:
+    def memcpy(index: int) -> None:
+        checked(driver().cuMemcpyDtoDAsync(*arrays(index), size, timer.stream))
+
+    vectors = ceil_div(size, 16)
+    blocks = ceil_div(vectors, _THREADS)
+    kernel = _time_kernel(timer, "copy", "float32", arrays, sets, vectors, blocks)
+    return min(kernel, timer.time(memcpy, sets))
+
+
+def copy_rate(timer: Timer) -> float:
+    """The bytes that a large copy reads and writes in a microsecond."""
+    size = _LARGE_COPY_BYTES
+    with gpu_buffers(timer, BenchCase("", "sigmoid", (size // 4,), (), "float32")) as buffers:
+        arrays = partial(buffers.pointers, ["spare", buffers.first])
+        return 2 * size / _time_copy(timer, arrays, buffers.sets, size)
+
+
+def floor(case: BenchCase, rate: float) -> float:
+    return sum(map(byte_size, (case.arrays | case.results).values())) / rate
 
 
 def time_baselines(timer: Timer, buffers: Buffers) -> dict[str, float]:
-    case, first = buffers.case, buffers.first
+    case, first, sets = buffers.case, buffers.first, buffers.sets
     size = byte_size(buffers.layouts[first])
-    vectors = ceil_div(size, 16)
-    blocks = ceil_div(vectors, _THREADS)
-
-    def memcpy(index: int) -> None:
-        target, source = buffers.pointer("spare", index), buffers.pointer(first, index)
-        checked(driver().cuMemcpyDtoDAsync(target, source, size, timer.stream))
-
-    copy = _kernel(timer, buffers, "copy", ["spare", first], vectors, blocks)
-    times = {"copy": min(timer.time(work, buffers.sets) for work in (memcpy, copy))}
-    if case.op in ("softmax_backward", "log_softmax_backward"):
-        add = _kernel(timer, buffers, "add", ["out", "y", "dy"], vectors, blocks)
-        times["add"] = timer.time(add, buffers.sets)
-    if case.workload.kind == "map":
-        count = math.prod(case.shape)
-        blocks = min(ceil_div(count, _THREADS), 16 * timer.gpu.device.multiprocessors)
-        plain = _kernel(timer, buffers, case.op, ["out", *case.inputs], count, blocks)
-        times["grid_stride"] = timer.time(plain, buffers.sets)
+    times = {"copy": _time_copy(timer, partial(buffers.pointers, ["spare", first]), sets, size)}
+    arrays = partial(buffers.pointers, [*case.results, *case.arrays])
+    for column, kernel in case.operator.baselines.items():
+        if column == "grid_stride":
+            count = math.prod(case.shape)
+            blocks = min(ceil_div(count, _THREADS), 16 * timer.gpu.device.multiprocessors)
+        else:
+            count = ceil_div(size, 16)
+            blocks = ceil_div(count, _THREADS)
+        times[column] = _time_kernel(timer, kernel, case.dtype, arrays, sets, count, blocks)
     return times

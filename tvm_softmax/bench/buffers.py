@@ -12,11 +12,17 @@ from ..measure.machines import GpuMachine, Machine
 from ..measure.timing import Timer
 from ..support.dtypes import ITEMSIZE
 from ..support.errors import DeviceError
-from .cases import BenchCase
+from .case import BenchCase
 
 
 def byte_size(layout: Any) -> int:
     return math.prod(layout.shape) * ITEMSIZE[layout.dtype]
+
+
+def memory_shape(layout: Any) -> tuple[int, ...]:
+    """A dense layout's sizes, from outermost to innermost."""
+    order = sorted(range(len(layout.shape)), key=lambda dim: -layout.strides[dim])
+    return tuple(layout.shape[dim] for dim in order)
 
 
 class Buffers(Arrays):
@@ -28,18 +34,20 @@ class Buffers(Arrays):
     def __init__(self, machine: Machine, case: BenchCase, owner: ExitStack) -> None:
         super().__init__(machine, case.workload, owner, case.scale)
         self.case = case
-        self.layouts = {name: each for name, each in case.inputs.items() if each.dtype}
-        self.first = next(iter(self.layouts))
-        self.layouts["out"] = case.result
-        if self._pitch["out"] < self._pitch[self.first]:
+        self.layouts = case.arrays | case.results
+        self.first, out = next(iter(case.arrays)), next(iter(case.results))
+        if self._pitch[out] < self._pitch[self.first]:
             self._allocate("spare", self._pitch[self.first])
         else:
-            self._alias("spare", "out")
+            self._alias("spare", out)
         if case.in_place:
-            self._alias("out", self.first)
+            self._alias(out, self.first)
 
     def _alias(self, name: str, other: str) -> None:
         self._base[name], self._pitch[name] = self._base[other], self._pitch[other]
+
+    def pointers(self, names: list[str], index: int) -> list[int]:
+        return [self.pointer(name, index) for name in names]
 
     def poison_output(self) -> None:
         if self.case.in_place:

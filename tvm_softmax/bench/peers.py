@@ -1,39 +1,55 @@
-"""Stock TVM, PyTorch and cuDNN on a case's buffers. Each gives None where it has no such op."""
+"""The other libraries, each timed on a case's buffers."""
 
 from __future__ import annotations
 
 import ctypes
+import importlib
 import importlib.util
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ..measure.timing import Timer, Work
 from ..runtime.dlpack import Borrowed
 from . import stock
-from .buffers import Buffers
-from .cases import BenchCase
-
-
-def installed(peer: str) -> bool:
-    if peer == "cudnn":
-        return _cudnn() is not None
-    if peer == "tvm":
-        from ..ops.compat import HAS_S_TIR, tvm
-
-        return HAS_S_TIR and bool(tvm.cuda().exist)
-    return bool(importlib.util.find_spec("torch") and __import__("torch").cuda.is_available())
+from .buffers import Buffers, memory_shape
+from .case import BenchCase
 
 
 def _wrapped(buffers: Buffers, names: list[str], wrap: Callable[[Borrowed], Any]) -> list[Any]:
+    """Each set's arrays, with their axes in the order of memory."""
+
     def one(name: str, index: int) -> Any:
         layout = buffers.layouts[name]
-        return wrap(Borrowed(buffers.pointer(name, index), layout.shape, layout.dtype))
+        return wrap(Borrowed(buffers.pointer(name, index), memory_shape(layout), layout.dtype))
 
     return [[one(name, index) for name in names] for index in range(buffers.sets)]
+
+
+def _holding(call: Callable[[int], Any], sets: int) -> Work:
+    """For a call that allocates its results. Holding on to them makes those rotate as well."""
+    results: dict[int, Any] = {}
+
+    def work(index: int) -> None:
+        results[index] = call(index)
+
+    # Fills the library's pool, or else its first allocations would pass for a slow launch.
+    for index in range(4):
+        work(index % min(sets, 3))
+    return work
+
+
+def _loaded(library: bytes) -> Any:
+    import tvm
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "peer.so").write_bytes(library)
+        return tvm.runtime.load_module(f"{folder}/peer.so")
 
 
 def time_library(timer: Timer, buffers: Buffers, library: bytes, name: str = "main") -> float:
@@ -41,90 +57,144 @@ def time_library(timer: Timer, buffers: Buffers, library: bytes, name: str = "ma
     import tvm
     import tvm_ffi
 
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "peer.so").write_bytes(library)
-        module = tvm.runtime.load_module(f"{folder}/peer.so")
+    module = _loaded(library)
     function = module.get_function(name, query_imports=True)
     arrays = _wrapped(buffers, ["x", "out"], tvm_ffi.from_dlpack)
     with tvm_ffi.use_raw_stream(tvm.cuda(), timer.stream):
         return timer.time(lambda index: function(*arrays[index]), buffers.sets)
 
 
-def _time_tvm(timer: Timer, buffers: Buffers) -> float | None:
-    if not stock.supports(buffers.case):
-        return None
-    return time_library(timer, buffers, stock.library(buffers.case, timer.gpu.device.arch))
+class StockTvm:
+    def installed(self) -> bool:
+        from ..ops.compat import HAS_S_TIR, tvm
+
+        return HAS_S_TIR and bool(tvm.cuda().exist)
+
+    def covers(self, case: BenchCase) -> bool:
+        return bool(case.operator(case).spelling("relax"))
+
+    def warm_up(self) -> None:
+        importlib.import_module("..relax.export", __package__)
+
+    def compile(self, case: BenchCase, arch: str) -> None:
+        stock.library(case, arch)
+
+    def time(self, timer: Timer, buffers: Buffers) -> float:
+        import tvm
+        import tvm_ffi
+
+        module = _loaded(stock.library(buffers.case, timer.gpu.device.arch))
+        machine = tvm.relax.VirtualMachine(module, tvm.cuda())
+        main, sets = machine["main"], buffers.sets
+        arrays = _wrapped(buffers, [*buffers.case.arrays], tvm_ffi.from_dlpack)
+        try:
+            with tvm_ffi.use_raw_stream(tvm.cuda(), timer.stream):
+                return timer.time(_holding(lambda index: main(*arrays[index]), sets), sets)
+        finally:  # The pool would keep every case's results.
+            tvm.get_global_func("vm.builtin.memory_manager.clear")()
 
 
-def torch_function(case: BenchCase) -> Callable[..., Any]:
-    """The case as a function of its arrays, which takes `out=` where eager PyTorch can."""
+@dataclass(frozen=True)
+class TorchPeer:
+    """A library of functions on torch tensors."""
+
+    module: str
+    spelling: str
+    compiled: bool = False
+
+    def installed(self) -> bool:
+        packages = "torch", self.module.partition(".")[0]
+        return all(map(importlib.util.find_spec, packages)) and _torch_has_gpu()
+
+    def covers(self, case: BenchCase) -> bool:
+        return bool(case.operator(case).spelling(self.spelling))
+
+    def _library(self) -> Any:
+        # As for torch.compile, a choice that was timed while workers shared the GPU is not kept.
+        os.environ.setdefault("FLAGGEMS_DB_URL", "sqlite:///:memory:")
+        return importlib.import_module(self.module)
+
+    def function(self, case: BenchCase) -> Callable[..., Any]:
+        spelling, library = case.operator(case).spelling(self.spelling), self._library()
+        assert spelling
+        return (
+            _compiled(lambda *x: spelling(library, *x))
+            if self.compiled
+            else partial(spelling, library)
+        )
+
+    def warm_up(self) -> None:
+        library = self._library()
+        if self.compiled:
+            _compiled(lambda x: x + 1)(library.ones(8, device="cuda"))
+
+    def compile(self, case: BenchCase, arch: str) -> None:
+        import torch
+
+        inputs = [
+            torch.empty_strided(a.shape, a.strides, dtype=getattr(torch, a.dtype), device="cuda")
+            for a in case.arrays.values()
+        ]
+        self.function(case)(*(each.fill_(1) for each in inputs))
+        torch.cuda.synchronize()
+        del inputs
+        torch.cuda.empty_cache()
+
+    def time(self, timer: Timer, buffers: Buffers) -> float:
+        import torch
+
+        case, function = buffers.case, self.function(buffers.case)
+        takes_out = case.operator.takes_out and self == PEERS["torch"]
+        names = [*case.arrays, *["out"] * takes_out]
+        layouts: list[Any] = [buffers.layouts[name] for name in names]
+        arrays = [
+            [
+                x
+                if x.shape == own.shape and x.stride() == own.strides
+                else x.as_strided(own.shape, own.strides).detach()
+                for x, own in zip(each, layouts, strict=True)
+            ]
+            for each in _wrapped(buffers, names, torch.from_dlpack)
+        ]
+
+        def call(index: int) -> Any:
+            given = arrays[index]
+            return function(*given[:-1], out=given[-1]) if takes_out else function(*given)
+
+        try:
+            with torch.cuda.stream(torch.cuda.ExternalStream(timer.stream)):
+                return timer.time(_holding(call, buffers.sets), buffers.sets, _torch_capture)
+        finally:
+            torch.cuda.empty_cache()
+
+
+def _torch_has_gpu() -> bool:
     import torch
 
-    aten, dtype = torch.ops.aten, getattr(torch, case.dtype)
-
-    def masked(x: Any, mask: Any, **out: Any) -> Any:
-        return torch.softmax(torch.where(mask, x * case.scale, -torch.inf), *case.axis, **out)
-
-    def sigmoid_backward(y: Any, dy: Any, out: Any = None) -> Any:
-        if out is None:
-            return y.copy_(aten.sigmoid_backward(dy, y))
-        return aten.sigmoid_backward(dy, y, grad_input=out)
-
-    def softmax_backward(y: Any, dy: Any, out: Any = None) -> Any:
-        target = {} if out is None else {"grad_input": out}
-        return aten._softmax_backward_data(dy, y, *case.axis, dtype, **target)
-
-    functions: dict[str, Callable[..., Any]] = {
-        "softmax": masked if case.mask else lambda x, **out: torch.softmax(x, *case.axis, **out),
-        "log_softmax": lambda x, **out: torch.log_softmax(x, *case.axis, **out),
-        "reduce_sum": lambda x, **out: torch.sum(x, case.axis, **out),
-        "sigmoid": lambda x, **out: torch.sigmoid(x, **out),
-        "sigmoid_backward": sigmoid_backward,
-        "softmax_backward": softmax_backward,
-        "log_softmax_backward": lambda y, dy, **out: aten._log_softmax_backward_data(
-            dy, y, *case.axis, dtype, **out
-        ),
-    }
-    return functions[case.op]
+    return torch.cuda.is_available()
 
 
-def torch_compiled(case: BenchCase) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     import torch
+    from torch._inductor import config
 
     torch.compiler.reset()
-    return torch.compile(torch_function(case), dynamic=False, fullgraph=True)
+    config.compile_threads, config.autotune_local_cache = 1, False
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _time_torch(timer: Timer, buffers: Buffers, compiled: bool = False) -> float:
+@contextmanager
+def _torch_capture(work: Work, count: int) -> Iterator[Callable[[], object]]:
     import torch
 
-    stream = torch.cuda.ExternalStream(timer.stream)
-    names = [name for name in buffers.case.inputs if name != "scale"]
-    arrays = _wrapped(buffers, [*names, "out"], torch.from_dlpack)
-    function = (torch_compiled if compiled else torch_function)(buffers.case)
-    # Compiled code allocates its results. Holding on to them makes those rotate as well.
-    results: dict[int, Any] = {}
-
-    def work(index: int) -> None:
-        *inputs, out = arrays[index]
-        results[index] = function(*inputs) if compiled else function(*inputs, out=out)
-
-    @contextmanager
-    def capture(work: Work, count: int) -> Iterator[Callable[[], object]]:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
-        try:
-            for index in range(count):
-                work(index)
-        finally:
-            graph.capture_end()
-        yield graph.replay
-
-    with torch.cuda.stream(stream):
-        microseconds = timer.time(work, buffers.sets, capture)
-    results.clear()
-    torch.cuda.empty_cache()
-    return microseconds
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for index in range(count):
+            work(index)
+    finally:
+        graph.capture_end()
+    yield graph.replay
 
 
 @cache
@@ -139,15 +209,14 @@ def _cudnn() -> tuple[Any, ctypes.c_void_p] | None:
     return None if library.cudnnCreate(ctypes.byref(handle)) else (library, handle)
 
 
-def _time_cudnn(timer: Timer, buffers: Buffers) -> float | None:
+def _time_cudnn(timer: Timer, buffers: Buffers) -> float:
     case, found = buffers.case, _cudnn()
-    if found is None or case.op not in ("softmax", "log_softmax") or len(case.inputs) > 1:
-        return None
+    assert found
     library, handle = found
     workload: Any = case.workload
     sizes = workload.rows // workload.inner, workload.length, workload.inner, 1
     data_type = {"float32": 0, "float16": 2, "bfloat16": 9}[case.dtype]
-    algorithm, channel_mode = {"softmax": 1, "log_softmax": 2}[case.op], 1
+    algorithm, channel_mode = case.operator.cudnn_algorithm, 1
     one, zero = ctypes.byref(ctypes.c_float(1)), ctypes.byref(ctypes.c_float(0))
     tensor = ctypes.c_void_p()
 
@@ -169,9 +238,23 @@ def _time_cudnn(timer: Timer, buffers: Buffers) -> float | None:
         library.cudnnDestroyTensorDescriptor(tensor)
 
 
-TIMERS: dict[str, Callable[[Timer, Buffers], float | None]] = {
-    "tvm": _time_tvm,
-    "torch": _time_torch,
-    "torch_compile": lambda timer, buffers: _time_torch(timer, buffers, compiled=True),
-    "cudnn": _time_cudnn,
+class Cudnn:
+    time = staticmethod(_time_cudnn)
+
+    def installed(self) -> bool:
+        return _cudnn() is not None
+
+    def covers(self, case: BenchCase) -> bool:
+        return case.operator.cudnn_algorithm is not None
+
+
+PEERS: dict[str, Any] = {
+    "tvm": StockTvm(),
+    "torch": TorchPeer("torch", "torch"),
+    "torch_compile": TorchPeer("torch", "torch", compiled=True),
+    "cudnn": Cudnn(),
+    "liger": TorchPeer("liger_kernel.ops", "liger"),
+    "flaggems": TorchPeer("flag_gems", "flaggems"),
 }
+# Those that have a `compile`, which fills a cache on disk, and a `warm_up`.
+COMPILING = ("torch_compile", "flaggems", "liger", "tvm")

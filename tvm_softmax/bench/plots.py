@@ -20,9 +20,11 @@ _LABELS = {
     "torch": "PyTorch",
     "torch_compile": "torch.compile",
     "cudnn": "cuDNN",
+    "liger": "Liger",
+    "flaggems": "FlagGems",
     TUNED: "tuned",
 }
-_MARKERS = dict(zip((OURS, *PEERS, TUNED), "osv^Dx", strict=True))
+_MARKERS = dict(zip((OURS, *PEERS, TUNED), "osv^D<>x", strict=True))
 _SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
 
@@ -61,7 +63,7 @@ def bars(results: Results) -> Any:
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(f"time over a copy's, on {results.card} (lower is better)")
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=len(_MARKERS), frameon=False)
+    figure.legend(loc="outside upper center", ncols=min(len(axes.collections), 6), frameon=False)
     return figure
 
 

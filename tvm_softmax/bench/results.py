@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from ..tuning.job import markdown_table
 
 FORMAT, VERSION = "tvm-softmax-bench", 1
 OURS, TUNED = "tvm_softmax", "tuned"
-PEERS = ("tvm", "torch", "torch_compile", "cudnn")
+PEERS = ("tvm", "torch", "torch_compile", "cudnn", "liger", "flaggems")
+_BEHIND = 1.05
 
 
 @dataclass
@@ -31,6 +33,19 @@ class Row:
 
     def over_copy(self, contender: str = OURS) -> float:
         return self.times[contender] / self.times["copy"]
+
+    @property
+    def over_floor(self) -> float:
+        return self.times[OURS] / self.times["floor"]
+
+    @property
+    def over_best_peer(self) -> float:
+        return self.times[OURS] / self.times[self.best_peer or OURS]
+
+    def __str__(self) -> str:
+        times = ", ".join(f"{name} {time:.1f}" for name, time in self.times.items())
+        floor = f" ({self.over_floor:.3f} floors)" if "floor" in self.times else ""
+        return f"{self.name}{floor}: {times}; {self.plan}"
 
     @property
     def best_peer(self) -> str | None:
@@ -59,12 +74,25 @@ class Results:
             raise ValueError(f"{path} has format version {stored['version']}: upgrade tvm-softmax")
         return cls(stored["card"], stored["versions"], [Row(**row) for row in stored["rows"]])
 
+    def summary(self) -> str:
+        mean = statistics.geometric_mean(row.over_floor for row in self.rows)
+        compared = [row for row in self.rows if row.best_peer]
+        behind = [row for row in compared if row.over_best_peer > _BEHIND]
+        lines = [
+            f"Geometric mean over the floor: {mean:.3f}",
+            f"More than {_BEHIND - 1:.0%} behind the best peer: {len(behind)} of {len(compared)}",
+            *(f"- {r.name}: {r.over_best_peer:.2f} times {r.best_peer}" for r in behind),
+        ]
+        return "\n".join(lines)
+
     def __repr__(self) -> str:
         others = dict.fromkeys(name for row in self.rows for name in row.times if name != OURS)
-        table = [["workload", "ours", "over copy", *others]]
+        bases = [name for name in ("copy", "floor") if all(name in r.times for r in self.rows)]
+        table = [["workload", "ours", *(f"over {name}" for name in bases), *others]]
         for row in self.rows:
+            ratios = [f"{row.times[OURS] / row.times[name]:.2f}" for name in bases]
             times = [f"{row.times[name]:.1f}" if name in row.times else "-" for name in others]
-            table.append([row.name, f"{row.times[OURS]:.1f}", f"{row.over_copy():.2f}", *times])
+            table.append([row.name, f"{row.times[OURS]:.1f}", *ratios, *times])
         return f"Microseconds on {self.card}\n\n{markdown_table(table)}"
 
     _repr_markdown_ = __repr__

@@ -6,7 +6,9 @@ import contextlib
 import importlib.metadata
 import multiprocessing
 import os
+import queue
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -20,38 +22,61 @@ from ..planner.records import PLANNER, Records, folders, select
 from ..runtime.calls import planned
 from ..runtime.programs import BoundProgram, bind
 from ..support.errors import DeviceError
-from . import peers as peer_timers
-from . import stock
-from .baselines import time_baselines
+from .baselines import copy_rate, floor, time_baselines
 from .buffers import Buffers, gpu_buffers
-from .cases import BenchCase
+from .case import BenchCase
+from .peers import COMPILING, PEERS
 from .results import OURS, TUNED, Results, Row
 
 # Below this, starting the workers takes longer than compiling.
 _CASES_WORTH_WORKERS = 8
+# What is left is given up when no worker has finished anything for this long.
+_PATIENCE_SECONDS = 60
 
 
-def _fill_caches(case: BenchCase, device: Device, peers: Sequence[str]) -> None:
-    toolkit.cubin(planned(case.workload, device, records=False).program.source, device.arch)
-    # A peer that fails here fails again when it is timed, and is reported then.
-    with contextlib.suppress(Exception):
-        if "tvm" in peers and stock.supports(case):
-            stock.library(case, device.arch)
-    with contextlib.suppress(Exception):
-        if "torch_compile" in peers:
-            import torch
+def _reason(failure: BaseException) -> str:
+    return " ".join(str(failure).split())[-200:] or type(failure).__name__
 
-            torch._inductor.config.compile_threads = 1
-            arrays = [each for each in case.inputs.values() if each.dtype]
-            inputs = [
-                torch.ones(a.shape, dtype=getattr(torch, a.dtype), device="cuda") for a in arrays
-            ]
-            peer_timers.torch_compiled(case)(*inputs)
+
+def _compile(case: BenchCase, contender: str, device: Device) -> tuple[BenchCase, str, str | None]:
+    """Fills the contender's cache on disk. Gives the reason if it cannot."""
+    try:
+        if contender == OURS:
+            toolkit.cubin(planned(case.workload, device, records=False).program.source, device.arch)
+        else:
+            PEERS[contender].compile(case, device.arch)
+    except Exception as failure:
+        return case, contender, _reason(failure)
+    return case, contender, None
+
+
+def _compile_all(
+    cases: Sequence[BenchCase], peers: Sequence[str], device: Device
+) -> dict[tuple[BenchCase, str], str]:
+    """Gives the reason for each that failed. A peer that hangs or crashes does so in a worker."""
+    compiling = [peer for peer in COMPILING if peer in peers]
+    jobs = [(case, peer) for peer in compiling for case in cases if PEERS[peer].covers(case)]
+    jobs += [(case, OURS) for case in cases]
+    failures = dict.fromkeys(jobs, f"it crashed, or took over {_PATIENCE_SECONDS} s to compile")
+    finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    with multiprocessing.get_context("spawn").Pool(_workers(jobs)) as pool:
+        for job in jobs:
+            pool.apply_async(_compile, (*job, device), callback=finished.put)
+        for peer in compiling:  # Imports take seconds, and this process has nothing else to do.
+            with contextlib.suppress(Exception):
+                PEERS[peer].warm_up()
+        with contextlib.suppress(queue.Empty):
+            for _ in jobs:
+                case, contender, failures[case, contender] = finished.get(timeout=_PATIENCE_SECONDS)
+    return {job: reason for job, reason in failures.items() if reason}
+
+
+def _workers(jobs: Sequence[Any]) -> int:
+    return min(len(os.sched_getaffinity(0)), 16, len(jobs))
 
 
 def in_parallel(function: Callable[..., None], jobs: Sequence[Any], progress: bool) -> None:
-    workers = min(len(os.sched_getaffinity(0)), 16, len(jobs))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(_workers(jobs), multiprocessing.get_context("spawn")) as pool:
         done = pool.map(function, *zip(*jobs, strict=True))
         list(tqdm(done, "compiling", len(jobs), disable=not progress, leave=False))
 
@@ -78,18 +103,17 @@ def measure_case(
         times |= time_baselines(timer, buffers)
         for peer, time_peer in peers.items():
             try:
-                if time := time_peer(timer, buffers):
-                    times[peer] = time
+                times[peer] = time_peer(timer, buffers)
             except Exception as failure:  # One peer's limit must not end the run.
-                failures[peer] = " ".join(str(failure).split())[-200:]
-    times = {name: round(time, 3) for name, time in times.items()}
+                failures[peer] = _reason(failure)
+    times = {name: round(each, 3) for name, each in times.items()}
     shape, axis, plan = list(case.shape), list(case.axis), str(program.plan)
     return Row(case.name, case.op, shape, axis, case.dtype, plan, round(error, 3), times, failures)
 
 
 def versions() -> dict[str, str]:
     found = {"nvrtc": "{}.{}".format(*toolkit.nvrtc_version())}
-    for package in ("apache-tvm", "torch", "nvidia-cudnn-cu13"):
+    for package in ("apache-tvm", "torch", "nvidia-cudnn-cu13", "liger-kernel", "flag-gems"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
@@ -100,20 +124,45 @@ def measure(
     peers: Sequence[str],
     progress: bool = False,
     records: Records = None,
+    after_row: Callable[[Results], None] = lambda results: None,
 ) -> Results:
-    """Times `cases` on the first GPU, beside those of `peers` that are installed."""
+    """Times `cases` on the first GPU, beside those of `peers` that are installed.
+
+    If ours is wrong on a case, the error is raised once the others have been timed.
+    """
     folders(records)  # A folder that is missing is refused before any work.
     if not gpu.count():
         raise DeviceError("timing needs a GPU, and none was found")
+
+    def say(text: object) -> None:
+        if progress:
+            print(f"[{time.monotonic() - started:3.0f} s] {text}", file=sys.stderr, flush=True)
+
+    started = time.monotonic()
     with Timer(gpu.get()) as timer:
-        timers = {peer: peer_timers.TIMERS[peer] for peer in peers if peer_timers.installed(peer)}
-        if len(cases) >= _CASES_WORTH_WORKERS:
-            in_parallel(_fill_caches, [(c, timer.gpu.device, [*timers]) for c in cases], progress)
-        rows = []
-        for case in (bar := tqdm(cases, disable=not progress, leave=False)):
-            bar.set_description(case.name)
-            program = planned(case.workload, timer.gpu.device, records=False)
-            rows.append(measure_case(timer, case, program, timers, records))
-            for peer, reason in rows[-1].failures.items():
-                bar.write(f"{peer} failed on {case.name}: {reason}", sys.stderr)
-    return Results(timer.gpu.name, versions(), rows)
+        device, results = timer.gpu.device, Results(timer.gpu.name, versions(), [])
+        peers = [peer for peer in peers if PEERS[peer].installed()]
+        say(f"Compiling. Peers: {', '.join(peers) or 'none'}")
+        failed = _compile_all(cases, peers, device) if len(cases) >= _CASES_WORTH_WORKERS else {}
+        rate, errors = copy_rate(timer), []
+        say(f"A large copy moves {rate / 1000:.0f} GB/s. Times are in microseconds.")
+        for case in cases:
+            failures = {peer: failed[case, peer] for peer in peers if (case, peer) in failed}
+            able = [peer for peer in peers if PEERS[peer].covers(case) and peer not in failures]
+            try:
+                program = planned(case.workload, device, records=False)
+                row = measure_case(timer, case, program, {p: PEERS[p].time for p in able}, records)
+            except Exception as error:
+                errors.append(error)
+                say(f"{case.name} failed: {_reason(error)}")
+                continue
+            row.times["floor"] = round(floor(case, rate), 3)
+            row.failures |= failures
+            results.rows.append(row)
+            say(row)
+            for peer, reason in row.failures.items():
+                print(f"{peer} failed on {case.name}: {reason}", file=sys.stderr)
+            after_row(results)
+    if errors:
+        raise errors[0]
+    return results

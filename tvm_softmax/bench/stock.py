@@ -11,44 +11,47 @@ from ..cuda import toolkit
 from ..planner.plan import Launch
 from ..runtime.programs import generator_version
 from ..support import cache as disk
-from .cases import BenchCase
+from .buffers import memory_shape
+from .case import BenchCase
 
 
-def supports(case: BenchCase) -> bool:
-    return len(case.inputs) == 1 and case.op != "logsumexp"
+def model(case: BenchCase) -> Any:
+    """Its inputs have their axes in the order of memory."""
+    from ..ops.compat import tvm
+
+    # isort: split
+    from tvm import relax
+
+    spelling: Any = case.operator(case).spelling("relax")
+    inputs = [
+        relax.Var(name, relax.TensorType(memory_shape(each), each.dtype))
+        for name, each in case.arrays.items()
+    ]
+    builder = tvm.relax.BlockBuilder()
+    with builder.function("main", inputs):
+        with builder.dataflow():
+            result = builder.emit_output(spelling(relax.op, *inputs))
+        builder.emit_func_output(result)
+    return builder.get()
 
 
 def _scheduled(case: BenchCase, arch: str) -> Any:
-    from ..codegen.lowering import cuda_target
+    from ..codegen.lowering import cuda_target, tvm
 
     # isort: split
-    import tvm
-    from tvm import relax
     from tvm.relax.backend.cuda.pipeline import legalize_passes
 
-    operators = {
-        "softmax": lambda x: relax.op.nn.softmax(x, *case.axis),
-        "log_softmax": lambda x: relax.op.nn.log_softmax(x, *case.axis),
-        "reduce_sum": lambda x: relax.op.sum(x, list(case.axis)),
-        "reduce_mean": lambda x: relax.op.mean(x, list(case.axis)),
-        "sigmoid": relax.op.sigmoid,
-    }
-    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType(case.shape, case.dtype))
-    with builder.function("main", [x]):
-        with builder.dataflow():
-            result = builder.emit_output(operators[case.op](x))
-        builder.emit_func_output(result)
     with cuda_target(arch) as target:
-        module = tvm.transform.Sequential(legalize_passes(target))(builder.get())
-    (function,) = (f for f in module.functions.values() if isinstance(f, tvm.tirx.PrimFunc))
-    return function.with_attr("global_symbol", "main")
+        module = tvm.transform.Sequential(legalize_passes(target))(model(case))
+    return [f for f in module.functions.values() if isinstance(f, tvm.tirx.PrimFunc)]
 
 
 def launches(case: BenchCase, arch: str) -> list[Launch]:
     def find() -> bytes:
         from ..codegen.lowering import static_launches
 
-        return json.dumps(static_launches(_scheduled(case, arch), arch)).encode()
+        functions = (each.with_attr("global_symbol", "main") for each in _scheduled(case, arch))
+        return json.dumps([each for f in functions for each in static_launches(f, arch)]).encode()
 
     found = json.loads(disk.fetch("stock", ("launches", case, arch, generator_version()), find))
     return [Launch(tuple(grid), tuple(block)) for grid, block, *_ in found]
@@ -66,5 +69,15 @@ def compiled(function: Any, arch: str) -> bytes:
 
 
 def library(case: BenchCase, arch: str) -> bytes:
-    key = "library", case, arch, generator_version()
-    return disk.fetch("stock", key, lambda: compiled(_scheduled(case, arch), arch))
+    """A shared library for Relax's virtual machine: TVM makes several kernels of some cases."""
+    from ..codegen.lowering import cuda_target, tvm
+    from ..relax.export import export
+
+    module, target = model(case), cuda_target(arch)
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            export(module, target, tvm.relax.get_default_pipeline(target), Path(folder, "stock.so"))
+            return Path(folder, "stock.so").read_bytes()
+
+    return disk.fetch("stock", (tvm.ir.save_json(module), arch, generator_version()), build)

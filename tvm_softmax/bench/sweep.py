@@ -1,15 +1,23 @@
-"""Seeded softmax shapes that cover every family and both sides of the planner's thresholds."""
+"""Seeded shapes: for softmax, and for the norms, maximum and argmax."""
 
 from __future__ import annotations
 
+import math
 import random
 
 from ..support.dtypes import ITEMSIZE
-from .cases import BenchCase
+from .case import BenchCase, Operator
+from .norms import Argmax, GroupNorm, LayerNorm, Max, RmsNorm
+from .softmaxes import Softmax
 
 _DTYPES = ("float32", "float16", "bfloat16")
 _SMALLEST, _LARGEST = 20, 31  # log2 of a tensor's bytes
 _RANDOM_SHAPES = 100
+# Large enough that bytes set the time, and not the launch.
+_ROWWISE_BYTES = 25, 28
+_SHAPES_PER_OPERATOR = 8
+# Longer ones take seconds to check in float64.
+_LONGEST_GROUP = 1 << 18
 
 
 def _case(rng: random.Random, length: int, inner: int) -> BenchCase:
@@ -17,9 +25,7 @@ def _case(rng: random.Random, length: int, inner: int) -> BenchCase:
     slice = length * inner * ITEMSIZE[dtype]
     wanted = 2 ** rng.uniform(_SMALLEST, _LARGEST)
     outer = max(int(wanted // slice), -(-(2**_SMALLEST) // slice))
-    return BenchCase(
-        f"{outer}x{length}x{inner}-{dtype}", "softmax", (outer, length, inner), (1,), dtype
-    )
+    return Softmax.on(f"{outer}x{length}x{inner}-{dtype}", (outer, length, inner), (1,), dtype)
 
 
 def _size(rng: random.Random, lowest: int, highest: float) -> int:
@@ -29,6 +35,7 @@ def _size(rng: random.Random, lowest: int, highest: float) -> int:
 
 
 def sweep_cases(seed: int = 0) -> list[BenchCase]:
+    """They cover every family, and both sides of the planner's thresholds."""
     rng = random.Random(seed)
     # The planner's thresholds on the axis all lie at powers of two.
     shapes = [(2**power + past, 1) for power in range(1, 20) for past in (0, 1)]
@@ -39,5 +46,36 @@ def sweep_cases(seed: int = 0) -> list[BenchCase]:
         room = min(20, _LARGEST - 2 - length.bit_length())
         shapes.append((length, 1 if index % 4 == 0 else _size(rng, 1, room)))
     cases = [_case(rng, length, inner) for length, inner in shapes]
-    largest = BenchCase("32768x32768x1-float16", "softmax", (32768, 32768, 1), (1,), "float16")
+    largest = Softmax.on("32768x32768x1-float16", (32768, 32768, 1), (1,), "float16")
     return list({case.name: case for case in [*cases, largest]}.values())
+
+
+def _rowwise_case(rng: random.Random, operator: type[Operator], index: int) -> BenchCase:
+    """Half have the axis innermost. For a group norm, a quarter have the channels there."""
+    dtype, more = rng.choice(_DTYPES), {}
+    elements = 2 ** rng.uniform(*_ROWWISE_BYTES) / ITEMSIZE[dtype]
+    if operator is GroupNorm:
+        groups = rng.choice((8, 16, 32))
+        channels = groups * rng.choice((1, 2, 4, 8, 10, 16, 20))
+        side = math.log2(min(elements, groups * _LONGEST_GROUP) / channels) / 2
+        sample = [channels, _size(rng, 3, side), _size(rng, 3, side)]
+        more = {"groups": groups, "channels_last": index % 4 == 3}
+    elif index % 2:
+        length = _size(rng, 2, 10)
+        sample = [length, _size(rng, 5, min(18, math.log2(elements / length)))]
+    else:
+        sample = [_size(rng, 4, 17)]
+    shape = (math.ceil(elements / math.prod(sample)), *sample)
+    name = f"{operator.name}-{'x'.join(map(str, shape))}-{dtype}"
+    if more:
+        name += f"-g{groups}" + "-last" * more["channels_last"]
+    return operator.on(name, shape, (1,), dtype, **more)
+
+
+def rowwise_cases(seed: int = 0) -> list[BenchCase]:
+    rng = random.Random(seed)
+    return [
+        _rowwise_case(rng, operator, index)
+        for index in range(_SHAPES_PER_OPERATOR)
+        for operator in (LayerNorm, RmsNorm, GroupNorm, Max, Argmax)
+    ]

@@ -9,14 +9,30 @@ from .options import add_records_option
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", metavar="NAME", nargs="+", help="these workloads only")
-    parser.add_argument("--sweep", action="store_true", help="seeded softmax shapes instead")
+    parser.add_argument(
+        "--only",
+        metavar="NAME",
+        nargs="+",
+        help="these workloads only; rowwise names all the norms, argmaxes and users' graphs",
+    )
+    parser.add_argument(
+        "--sweep",
+        nargs="?",
+        const="softmax",
+        choices=("softmax", "rowwise"),
+        type=str.lower,
+        help="seeded shapes instead: of softmax (the default), or of the norms, max and argmax",
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the sweep (default 0)")
-    parser.add_argument("--peers", help="among tvm, torch, torch_compile and cudnn; or none")
+    parser.add_argument(
+        "--peers", help="among tvm, torch, torch_compile, cudnn, liger and flaggems; or none"
+    )
     add_records_option(parser)
     parser.add_argument("--list", action="store_true", help="list the workloads, and time nothing")
     parser.add_argument("--json", metavar="FILE", help="save the results")
-    parser.add_argument("--plot", metavar="FILE", help="save a chart; for a sweep, a heat map")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="save a chart; for the softmax sweep, a heat map"
+    )
 
 
 def _chosen(words: list[str], known: list[str], what: str) -> list[str]:
@@ -28,15 +44,20 @@ def _chosen(words: list[str], known: list[str], what: str) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..bench import plots
-    from ..bench.cases import WORKLOADS
-    from ..bench.results import PEERS
+    from ..bench.cases import ROWWISE, WORKLOADS
+    from ..bench.results import PEERS, Results
     from ..bench.run import measure
-    from ..bench.sweep import sweep_cases
+    from ..bench.sweep import rowwise_cases, sweep_cases
 
-    cases = {c.name: c for c in sweep_cases(arguments.seed)} if arguments.sweep else WORKLOADS
-    names = _chosen(arguments.only, list(cases), "workload") if arguments.only else list(cases)
-    # torch.compile would take seconds for each shape of a sweep.
-    peers = [peer for peer in PEERS if not (arguments.sweep and peer == "torch_compile")]
+    is_softmax_sweep = arguments.sweep == "softmax"
+    cases, groups = WORKLOADS | ROWWISE, {"rowwise": [*ROWWISE]}
+    if arguments.sweep:
+        drawn = (sweep_cases if is_softmax_sweep else rowwise_cases)(arguments.seed)
+        cases, groups = {case.name: case for case in drawn}, {}
+    chosen = _chosen(arguments.only, [*cases, *groups], "workload") if arguments.only else cases
+    names = dict.fromkeys(name for each in chosen for name in groups.get(each, [each]))
+    # torch.compile would take seconds for each of that sweep's many shapes.
+    peers = [peer for peer in PEERS if not (is_softmax_sweep and peer == "torch_compile")]
     if arguments.peers:
         peers = [p for p in _chosen([arguments.peers], [*PEERS, "none"], "peer") if p != "none"]
     if arguments.list:
@@ -46,9 +67,12 @@ def run(arguments: argparse.Namespace) -> None:
     plot_path = arguments.plot and plots.check_path(arguments.plot)
     if json_path and plot_path and json_path.resolve() == plot_path.resolve():
         raise ValueError("--json and --plot name the same file")
-    results = measure([cases[name] for name in names], peers, True, arguments.records)
-    print(results)
-    if json_path:
-        results.save(json_path)
+
+    def save(results: Results) -> None:
+        if json_path:
+            results.save(json_path)
+
+    results = measure([cases[name] for name in names], peers, True, arguments.records, save)
+    print(results, results.summary(), sep="\n\n")
     if plot_path:
-        plots.save((plots.heat_map if arguments.sweep else plots.bars)(results), plot_path)
+        plots.save((plots.heat_map if is_softmax_sweep else plots.bars)(results), plot_path)

@@ -1,0 +1,82 @@
+"""Softmax, sums, sigmoid and their gradients, in each library's words."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from .case import Operator
+
+
+class Softmax(Operator):
+    name, takes_out, cudnn_algorithm = "softmax", True, 1
+
+    def torch(self, torch: Any, x: Any, **out: Any) -> Any:
+        return torch.softmax(x, *self.axis, **out)
+
+    def relax(self, op: Any, x: Any) -> Any:
+        return op.nn.softmax(x, *self.axis)
+
+
+class MaskedSoftmax(Operator):
+    name, takes_out = "softmax", True
+
+    def torch(self, torch: Any, x: Any, mask: Any, **out: Any) -> Any:
+        return torch.softmax(torch.where(mask, x * self.case.scale, -torch.inf), *self.axis, **out)
+
+
+class LogSoftmax(Operator):
+    name, takes_out, cudnn_algorithm = "log_softmax", True, 2
+
+    def torch(self, torch: Any, x: Any, **out: Any) -> Any:
+        return torch.log_softmax(x, *self.axis, **out)
+
+    def relax(self, op: Any, x: Any) -> Any:
+        return op.nn.log_softmax(x, *self.axis)
+
+
+class SoftmaxBackward(Operator):
+    name, takes_out = "softmax_backward", True
+    baselines: ClassVar = {"add": "add"}
+
+    def torch(self, torch: Any, y: Any, dy: Any, out: Any = None) -> Any:
+        target = {} if out is None else {"grad_input": out}
+        return torch.ops.aten._softmax_backward_data(dy, y, *self.axis, y.dtype, **target)
+
+
+class LogSoftmaxBackward(Operator):
+    name, takes_out = "log_softmax_backward", True
+    baselines: ClassVar = {"add": "add"}
+
+    def torch(self, torch: Any, y: Any, dy: Any, **out: Any) -> Any:
+        return torch.ops.aten._log_softmax_backward_data(dy, y, *self.axis, y.dtype, **out)
+
+
+class Sum(Operator):
+    name, takes_out = "reduce_sum", True
+
+    def torch(self, torch: Any, x: Any, **out: Any) -> Any:
+        return torch.sum(x, self.axis, **out)
+
+    def relax(self, op: Any, x: Any) -> Any:
+        return op.sum(x, list(self.axis))
+
+
+class Sigmoid(Operator):
+    name, takes_out = "sigmoid", True
+    baselines: ClassVar = {"grid_stride": "sigmoid"}
+
+    def torch(self, torch: Any, x: Any, **out: Any) -> Any:
+        return torch.sigmoid(x, **out)
+
+    def relax(self, op: Any, x: Any) -> Any:
+        return op.sigmoid(x)
+
+
+class SigmoidBackward(Operator):
+    name, takes_out = "sigmoid_backward", True
+    baselines: ClassVar = {"grid_stride": "sigmoid_backward"}
+
+    def torch(self, torch: Any, y: Any, dy: Any, out: Any = None) -> Any:
+        if out is None:
+            return y.copy_(torch.ops.aten.sigmoid_backward(dy, y))
+        return torch.ops.aten.sigmoid_backward(dy, y, grad_input=out)
