@@ -1,8 +1,17 @@
-"""Runs every family under compute-sanitizer's four tools. Needs a GPU and the CUDA toolkit."""
+"""Runs every family under compute-sanitizer's four tools. Needs a GPU and the CUDA toolkit.
 
+Each call must also give the right values, and the same bits every time.
+"""
+
+import multiprocessing
+import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 
@@ -13,41 +22,128 @@ from tvm_softmax.planner.plan import FAMILIES
 from tvm_softmax.runtime.calls import planned
 from tvm_softmax.workload.layouts import dense
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import graphs
+import reference
+
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-# Odd sizes, so that threads overhang every edge. The axis is 1.
+CORES = min(len(os.sched_getaffinity(0)), 16)
+# Odd sizes, so that threads overhang every edge. Axis 1 is innermost in half of them.
 SHAPES = [(2, 7, 260), (2, 301, 67), (1, 3001, 40), (1, 70_001, 9), (301, 21), (57, 5, 3)]
 SHAPES += [(16, 1024), (9, 197), (9, 5001), (8, 40_001), (1, 600_001), (1, 20_000, 8)]
+GROUPED = [(2, 12, 5, 7), (2, 20, 64, 64), (1, 4, 300, 301)]
 
 
-def exercise():
-    """Host arrays get a device allocation each, of their exact size, which memcheck then guards."""
-    rng, families = np.random.default_rng(0), set()
-    for shape in SHAPES:
-        x = rng.normal(size=shape).astype("float32")
-        half = x.astype("float16")
-        ts.softmax_backward(ts.softmax(x, 1), x, 1)
-        ts.log_softmax(half, 1, scale=0.5, mask=half[0] > -1)
-        ts.reduce_sum(ts.softmax(half, 1), 1)
-        ts.sigmoid(x.ravel()[1:])
-        for op in ("softmax", "sigmoid"):
-            workload, _ = describe(op, {"x": dense(shape, "float32")}, 1)
-            families.add(planned(workload, gpu.get().device).plan.family)
-    if families != set(FAMILIES):
-        sys.exit(f"the shapes miss {set(FAMILIES) - families}")
+def random(shape, dtype, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
-def is_clean(tool):
+# Each of these gives a call, and what asserts that its result is right. Host arrays get a device
+# allocation each, of their exact size, which memcheck then guards.
+def built_in(op, dtype, shape):
+    inputs, options = {"x": random(shape, dtype)}, {"axis": 1}
+    if op == "softmax_backward":
+        inputs = {"y": graphs.softmax(inputs["x"], 1), "dy": inputs["x"]}
+    elif op == "log_softmax":
+        inputs |= {"scale": 0.5, "mask": inputs["x"][0] > -1}
+    elif op == "sigmoid":
+        inputs, options = {"x": inputs["x"].ravel()[1:]}, {}
+
+    def check(result):
+        assert reference.check(op, inputs, result, options.get("axis", -1)) <= 1
+
+    return partial(getattr(ts, op), **inputs, **options), check
+
+
+def norm(op, dtype, shape):
+    x, is_centred = random(shape, dtype), op == "layer_norm"
+    names = ["weight", "bias"][: 1 + is_centred]
+    given = {name: random(shape[1], dtype, seed) for seed, name in enumerate(names, 1)}
+
+    def check(result):
+        exact = reference.norm(np.moveaxis(x, 1, -1), -1, **given, centred=is_centred)
+        assert reference.error_ratio(np.moveaxis(result, 1, -1), *exact) <= 1
+
+    return partial(getattr(ts, op), x, 1, **given), check
+
+
+def group_norm(channels_last, shape, groups=2):
+    x, weight = random(shape, "float16"), random(shape[1], "float16", 1)
+    if channels_last:
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+
+    def check(result):
+        split = (shape[0], groups, shape[1] // groups, -1)
+        exact = reference.norm(x.reshape(split), (2, 3), *[weight.reshape(split[1:])] * 2)
+        assert reference.error_ratio(result.reshape(split), *exact) <= 1
+
+    return partial(ts.group_norm, x, groups, weight=weight, bias=weight), check
+
+
+def users_graph(graph, dtype, shape, axis=1):
+    x, function = random(shape, dtype), ts.rowwise(lambda x: graph(x, axis))
+    return partial(function, x), partial(graphs.assert_as_numpy, graph, x, axis)
+
+
+GRAPHS = [*zip(graphs.EXPECTED, ("float32", "float16") * 2, strict=True)]
+ON_EVERY_SHAPE = [
+    *((built_in, op, "float32") for op in ("softmax", "softmax_backward", "sigmoid")),
+    *((built_in, op, "float16") for op in ("softmax", "log_softmax", "reduce_sum", "argmax")),
+    (norm, "layer_norm", "float32"),
+    (norm, "rms_norm", "float16"),
+    *((users_graph, *each) for each in GRAPHS),
+]
+CASES = [(*case, shape) for shape in SHAPES for case in ON_EVERY_SHAPE]
+CASES += [(users_graph, *each, (301, 21), 0) for each in GRAPHS]
+CASES += [(group_norm, *each) for each in product((False, True), GROUPED)]
+
+
+def passes(case, runs=4):
+    def bits(result):
+        return [each.tobytes() for each in (result if isinstance(result, tuple) else [result])]
+
+    try:
+        call, check = case[0](*case[1:])
+        check(first := call())
+        assert all(bits(call()) == bits(first) for _ in range(runs - 1)), "the bits changed"
+    except Exception:
+        words = (getattr(each, "__name__", each) for each in case)
+        print("FAILED", *words, traceback.format_exc(-1), flush=True)
+        return False
+    return True
+
+
+def missed_families():
+    layouts = [{"x": dense(shape, "float32")} for shape in SHAPES]
+    workloads = [describe(op, x, 1)[0] for op, x in product(("softmax", "sigmoid"), layouts)]
+    return set(FAMILIES) - {planned(each, gpu.get().device).plan.family for each in workloads}
+
+
+def is_clean(tool, part, parts):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    done = subprocess.run(
-        [*command, sys.executable, __file__, "--exercise"], capture_output=True, text=True
-    )
+    command += [sys.executable, __file__, "--exercise", str(part), str(parts)]
+    done = subprocess.run(command, capture_output=True, text=True)
     report = done.stdout + done.stderr if done.returncode else done.stdout.splitlines()[-1]
-    print(f"{tool:<10} {report}", flush=True)
+    print(f"{tool:<10} part {part + 1} of {parts} {report}", flush=True)
     return done.returncode == 0
 
 
+def main():
+    if missed := missed_families():
+        sys.exit(f"the shapes miss {missed}")
+    # Unwatched first, which fills the kernel cache.
+    with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
+        right = list(pool.map(passes, CASES))
+    print(f"{sum(right)} of {len(CASES)} calls are right, and repeat their bits", flush=True)
+    parts = max(CORES // len(TOOLS), 1)
+    with ThreadPoolExecutor(CORES) as threads:
+        clean = [threads.submit(is_clean, *job, parts) for job in product(TOOLS, range(parts))]
+    return all(right) and all(each.result() for each in clean)
+
+
 if __name__ == "__main__":
-    exercise()  # Unwatched first, which fills the kernel cache.
-    if "--exercise" not in sys.argv:
-        with ThreadPoolExecutor() as pool:
-            sys.exit(not all(list(pool.map(is_clean, TOOLS))))
+    if sys.argv[1:2] == ["--exercise"]:
+        part, parts = map(int, sys.argv[2:])
+        failed = [case for case in CASES[part::parts] if not passes(case, runs=1)]
+        sys.exit(bool(failed))
+    sys.exit(not main())
