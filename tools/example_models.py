@@ -5,13 +5,15 @@ Their weights are random. It needs onnxruntime, torch, torchvision and transform
 
 from __future__ import annotations
 
-import sys
+import argparse
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import model_cases as cases
 import numpy as np
+import onnx
 import torch
 
 from tvm_softmax.bench.cases import REFERENCE
@@ -30,11 +32,11 @@ INSIDE = ("segmentation", "segmentation-batch", "ssd-batch", "attention-512", "v
 
 
 class Segmentation(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, classes: int = 15) -> None:
         from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
         super().__init__()
-        self.network = lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=15)
+        self.network = lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=classes)
         # Without statistics of its own, a random network's output does not depend on its input.
         for layer in self.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
@@ -78,6 +80,56 @@ def networks() -> Iterator[tuple[str, Any, list[Any]]]:
         yield name, module, [example.numpy(), network(example).numpy()]
 
 
+class Classes(Segmentation):
+    def forward(self, image: Any) -> Any:
+        return self.network(image)["out"].argmax(1)
+
+
+def decoder() -> Any:
+    def block() -> list[Any]:
+        norm = torch.nn.GroupNorm(32, 128)
+        for each in norm.parameters():
+            each.normal_()
+        return [norm, torch.nn.SiLU(), torch.nn.Conv2d(128, 128, 3, padding=1)]
+
+    return torch.nn.Sequential(*block(), *block())
+
+
+def convnext() -> Any:
+    from torchvision.models import convnext_tiny
+
+    # At the default scale of 1e-6, a wrong block would not show in the result.
+    return convnext_tiny(layer_scale=0.5).features[:4]
+
+
+# Each network, and its input's sizes.
+ONNX_NETWORKS: dict[str, Any] = {
+    # torch spells a group norm as reshapes around an instance norm.
+    "decoder-opset17": (decoder, (1, 128, 512, 512)),
+    "lraspp-argmax": (lambda: Classes(19), (1, 3, 1024, 2048)),
+    "convnext": (convnext, (32, 3, 224, 224)),
+}
+
+
+def onnx_networks() -> Iterator[tuple[str, Any]]:
+    yield "decoder", cases.decoder((1, 128, 512, 512))
+    torch.manual_seed(0)
+    for name, (make, sizes) in ONNX_NETWORKS.items():
+        file = io.BytesIO()
+        torch.onnx.export(make().eval(), torch.randn(sizes), file, opset_version=17, dynamo=False)
+        yield name, onnx.load_from_string(file.getvalue())
+
+
+def write_onnx(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, model in onnx_networks():
+        onnx.save(model, folder / f"{name}.onnx")
+        inputs = cases.random_inputs(model)
+        np.savez(
+            folder / f"{name}.npz", *inputs.values(), cases.reference(model, inputs, threads=0)
+        )
+
+
 def imported(model: Any) -> Any:
     return onnx_import.convert(model, onnx_import.input_sizes(model, None))
 
@@ -111,6 +163,11 @@ def write(folder: Path, models: Iterator[tuple[str, Any, list[Any]]]) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--onnx", action="store_true", help="only the ONNX networks")
+    arguments = parser.parse_args()
     with torch.no_grad():
-        for models in heads(), softmaxes(), networks():
-            write(Path(sys.argv[1]), models)
+        write_onnx(arguments.folder)
+        for models in () if arguments.onnx else (heads(), softmaxes(), networks()):
+            write(arguments.folder, models)

@@ -87,6 +87,26 @@ def language_head(sizes: Sizes, vocabulary: int = 50257) -> onnx.ModelProto:
     )
 
 
+def decoder(sizes: Sizes, groups: int = 32) -> onnx.ModelProto:
+    """Two blocks of an image decoder: a group norm, SiLU and a 3x3 convolution."""
+    channels = int(sizes[1])
+    blocks = (
+        f"""n{n} = GroupNormalization<num_groups={groups}>(x{n}, scale, bias)
+        s{n} = Sigmoid(n{n})
+        a{n} = Mul(n{n}, s{n})
+        x{n + 1} = Conv<pads=[1,1,1,1]>(a{n}, w, bias)"""
+        for n in range(2)
+    )
+    return model(
+        f"({tensor(sizes)} x0) => (float[?,?,?,?] x2)",
+        " ".join(blocks),
+        21,
+        scale=1 + _weight(1, channels)[0],
+        bias=_weight(channels),
+        w=_weight(channels, channels, 3, 3),
+    )
+
+
 def half_sum(sizes: Sizes) -> onnx.ModelProto:
     return model(f"({tensor(sizes, 'float16')} x) => (float16 y)", "y = ReduceSum<keepdims=0>(x)")
 
@@ -102,11 +122,12 @@ def random_inputs(made: onnx.ModelProto, **sizes: int) -> dict[str, Any]:
     return inputs
 
 
-def reference(made: onnx.ModelProto, inputs: dict[str, Any]) -> Any:
+def reference(made: onnx.ModelProto, inputs: dict[str, Any], threads: int = 1) -> Any:
+    """ONNX Runtime's first result. No `threads` means all cores."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(
         made.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )

@@ -1,20 +1,26 @@
 """Whole models with stock TVM's pipeline and with ours, and one softmax inside a model.
 
-A model is a Relax module in NAME.json, with its inputs and then its right result in NAME.npz. One
-named WORKLOAD.static or WORKLOAD.symbolic holds that workload's softmax, and needs no data.
+A model is NAME.onnx or a Relax module in NAME.json, with its inputs and then its right result in
+NAME.npz. One named WORKLOAD.static or WORKLOAD.symbolic holds that workload's softmax, and needs no
+data.
 """
 
 from __future__ import annotations
 
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..codegen.lowering import cuda_target, tvm, tvm_ffi
 from ..measure.timing import Timer
-from ..relax import pipeline
+from ..relax import from_onnx, pipeline
 from ..relax.export import export
+from ..relax.onnx.importing import load
 from ..runtime.calls import planned
 from ..tuning.job import markdown_table
 from . import peers
@@ -22,25 +28,90 @@ from .buffers import gpu_buffers
 from .cases import REFERENCE
 from .run import in_parallel, time_program
 
+# A fused function is named after its members.
+_PRODUCT = re.compile(r"conv\dd|matmul")
+_SLOWEST_SHOWN = 6
+
+
+class _Result(NamedTuple):
+    total: float
+    # The microseconds in each function that holds no convolution and no matrix product.
+    outside: Counter[str]
+    error: float
+
+
+def _module(model: Path, variant: str) -> Any:
+    if model.suffix == ".json":
+        return tvm.ir.load_json(model.read_text("utf-8-sig"))
+    from tvm.relax.frontend import onnx as frontend
+
+    return frontend.from_onnx(load(model)[0]) if variant == "stock" else from_onnx(model)
+
 
 def build(model: Path, variant: str, arch: str) -> None:
-    module, target = tvm.ir.load_json(model.read_text("utf-8-sig")), cuda_target(arch)
+    target = cuda_target(arch)
     passes = tvm.relax.get_default_pipeline if variant == "stock" else pipeline
-    export(module, target, passes(target), model.with_suffix(f".{variant}.so"))
+    export(_module(model, variant), target, passes(target), model.with_suffix(f".{variant}.so"))
 
 
-def _time_model(timer: Timer, data: Path) -> list[str]:
-    *arrays, expected = np.load(data).values()
-    inputs, times = [tvm.runtime.tensor(each, tvm.cuda()) for each in arrays], []
-    for variant in ("stock", "ours"):
-        library = tvm.runtime.load_module(str(data.with_suffix(f".{variant}.so")))
-        call = partial(tvm.relax.VirtualMachine(library, tvm.cuda())["main"], *inputs)
-        error = np.abs(call().numpy() - expected.astype("float64")).max() / np.abs(expected).max()
-        with tvm_ffi.use_raw_stream(tvm.cuda(), timer.stream):
-            timer.elapsed(call)
-            times.append(timer.replayed(lambda _: call(), 4))  # noqa: B023
-    cells = *(f"{time:,.1f}" for time in times), f"{times[0] / times[1]:.2f}", f"{error:.0e}"
-    return [data.stem, "x".join(map(str, arrays[0].shape)), *cells]
+def calls_of(machine: Any, inputs: Sequence[Any]) -> list[tuple[str, Callable[[], object]]]:
+    """Runs the model, and gives each call of a compiled function, which can be made again."""
+    calls: list[tuple[str, Callable[[], object]]] = []
+
+    def note(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
+        if before and not name.startswith(("vm.builtin.", "shape_func")):
+            calls.append((name, partial(function, *arguments)))
+        return int(tvm.relax.VMInstrumentReturnKind.NO_OP)
+
+    machine.set_instrument(note)
+    machine["main"](*inputs)
+    return calls
+
+
+def error_of(result: Any, expected: Any) -> float:
+    """The largest difference over the largest value, or for classes the share that differ."""
+    if expected.dtype.kind == "i":
+        return float(np.mean(result != expected))
+    return float(np.abs(result - expected.astype("float64")).max() / np.abs(expected).max())
+
+
+def _measure(timer: Timer, path: Path, arrays: Sequence[Any], expected: Any) -> _Result:
+    inputs = [tvm.runtime.tensor(each, tvm.cuda()) for each in arrays]
+    machine = partial(tvm.relax.VirtualMachine, tvm.runtime.load_module(str(path)), tvm.cuda())
+    call = partial(machine()["main"], *inputs)
+    error, calls = error_of(call().numpy(), expected), calls_of(machine(), inputs)
+    tvm.cuda().sync()
+    with tvm_ffi.use_raw_stream(tvm.cuda(), timer.stream):
+        timer.elapsed(call)
+        total = timer.replayed(lambda _: call(), 4)
+        times = timer.each([start for _, start in calls])
+    outside: Any = Counter()
+    for (name, _), time in zip(calls, times, strict=True):
+        if not _PRODUCT.search(name):
+            outside[name] += time
+    return _Result(total, outside, error)
+
+
+def _report(timer: Timer, whole: Sequence[Path]) -> None:
+    totals = [["Model", "Input", "Stock", "Ours", "Speed-up", "Error"]]
+    rest = [["Outside products", "Stock", "Ours", "Speed-up", "Stock's error"]]
+    slowest = [["Model", "Our slowest functions outside products", "All calls"]]
+
+    def compared(stock: float, ours: float) -> list[str]:
+        return [f"{stock:,.1f}", f"{ours:,.1f}", f"{stock / ours:.2f}" if ours else "-"]
+
+    for data in whole:
+        *arrays, expected = np.load(data).values()
+        stock, ours = (
+            _measure(timer, data.with_suffix(f".{variant}.so"), arrays, expected)
+            for variant in ("stock", "ours")
+        )
+        name, shape = data.stem, "x".join(map(str, arrays[0].shape))
+        totals.append([name, shape, *compared(stock.total, ours.total), f"{ours.error:.0e}"])
+        outside = compared(stock.outside.total(), ours.outside.total())
+        rest.append([name, *outside, f"{stock.error:.0e}"])
+        slowest += [[name, f, f"{t:,.1f}"] for f, t in ours.outside.most_common(_SLOWEST_SHOWN)]
+    print(*map(markdown_table, (totals, rest, slowest)), "", sep="\n\n", flush=True)
 
 
 def _time_inside(timer: Timer, folder: Path, name: str) -> list[str]:
@@ -57,10 +128,11 @@ def _time_inside(timer: Timer, folder: Path, name: str) -> list[str]:
 
 def main(timer: Timer, folder: Path) -> None:
     whole, arch = sorted(folder.glob("*.npz")), timer.gpu.device.arch
-    jobs = [(model, "ours", arch) for model in folder.glob("*.json")]
-    in_parallel(build, jobs + [(each.with_suffix(".json"), "stock", arch) for each in whole], True)
-    header = ["Model", "Input", "Stock", "Ours", "Speed-up", "Error"]
-    print(markdown_table([header, *(_time_model(timer, data) for data in whole)]), "\n")
+    models = [*folder.glob("*.onnx"), *folder.glob("*.json")]
+    jobs = [(model, "ours", arch) for model in models]
+    jobs += [(model, "stock", arch) for model in models if model.with_suffix(".npz") in whole]
+    in_parallel(build, jobs, True)
+    _report(timer, whole)
     inside = [name for name in REFERENCE if (folder / f"{name}.static.json").exists()]
     header = ["Softmax of", "Alone", "In a static model", "With a symbolic batch"]
     print(markdown_table([header, *(_time_inside(timer, folder, name) for name in inside)]))

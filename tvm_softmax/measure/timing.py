@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 from ..cuda.gpu import Gpu, checked
@@ -15,6 +16,7 @@ Work = Callable[[int], object]
 # (work, how many sets to run it on) -> a function that replays all that on the timer's stream.
 Capture = Callable[[Work, int], Any]
 REPLAYS = 7
+_BUSY_REPLAYS = 4
 _GRAPH_MICROSECONDS = 2000
 _MOST_LAUNCHES = 1000
 # Beyond this a launch is timed alone: neither launch gaps nor the cache matter.
@@ -48,6 +50,25 @@ class Timer:
         checked(cuda.cuEventRecord(after, self.stream))
         checked(cuda.cuEventSynchronize(after))
         return 1000 * float(checked(cuda.cuEventElapsedTime(before, after)))
+
+    def each(self, steps: Sequence[Callable[[], object]]) -> list[float]:
+        """The median microseconds of each step, as they run in turn and leave the cache to the
+        next. The event between two steps adds a microsecond or two."""
+        cuda, runs = self._cuda, []
+        events = [checked(cuda.cuEventCreate(0)) for _ in range(len(steps) + 1)]
+        for event in events:
+            self._owned.callback(cuda.cuEventDestroy, event)
+        with self.capture(lambda index: steps[index](), len(steps)) as replay:
+            for _ in range(REPLAYS):
+                # The GPU is kept busy while the host queues the steps.
+                for _ in range(_BUSY_REPLAYS):
+                    replay()
+                for event, step in zip(events, [*steps, lambda: None], strict=True):
+                    checked(cuda.cuEventRecord(event, self.stream))
+                    step()
+                checked(cuda.cuEventSynchronize(events[-1]))
+                runs.append([checked(cuda.cuEventElapsedTime(*two)) for two in pairwise(events)])
+        return [1000 * float(statistics.median(times)) for times in zip(*runs, strict=True)]
 
     @contextmanager
     def capture(self, work: Work, count: int) -> Iterator[Callable[[], object]]:
