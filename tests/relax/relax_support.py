@@ -43,8 +43,8 @@ def imported(model):
     return onnx_import.convert(model, onnx_import.input_sizes(model, None))
 
 
-def call(main, inputs):
-    device = tvm.cuda() if gpu.count() else tvm.cpu()
+def call(main, inputs, device=None):
+    device = device or (tvm.cuda() if gpu.count() else tvm.cpu())
     result = main(*(tvm.runtime.tensor(np.asarray(each), device) for each in inputs))
     return result.numpy() if hasattr(result, "numpy") else [each.numpy() for each in result]
 
@@ -106,4 +106,4 @@ def on_cpu(module):
         ts.relax.Legalize()(module), tvm.target.Target({"kind": "llvm", "opt-level": 0})
     )
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
-    return lambda *inputs: main(*(tvm.runtime.tensor(np.asarray(x)) for x in inputs)).numpy()
+    return lambda *inputs: call(main, inputs, tvm.cpu())

@@ -1,4 +1,4 @@
-"""ONNX's own node tests for Resize and the reductions: each passes, or is refused by name."""
+"""ONNX's own node tests for Resize, norms and reductions: each passes, or is refused by name."""
 
 import re
 import warnings
@@ -10,9 +10,11 @@ import pytest
 from onnx.backend.test.case import node
 from relax_support import imported, on_cpu
 
+from tvm_softmax.relax.onnx.norms import NORMS
 from tvm_softmax.relax.reducing import REDUCTIONS
 
-OPS = {*REDUCTIONS, "Resize", "Upsample", "MeanVarianceNormalization"}
+OPS = {*REDUCTIONS, *NORMS, "Resize", "Upsample", "ArgMax", "ArgMin"}
+OPS |= {"GroupNormalization", "MeanVarianceNormalization"}
 MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
 # The manual's table: a test's name, and the attribute that it is refused for.
 REFUSED = dict(re.findall(r"^\| `(test_\w+)` \| `(\w+)` \|$", MANUAL, re.MULTILINE))
@@ -40,7 +42,7 @@ def test_every_op_has_cases_and_the_manual_lists_real_ones():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_node_test_passes_or_is_refused_by_name(case):
-    (x, *settings), (expected,) = case.data_sets[0]
+    (x, *settings), expected = case.data_sets[0]
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     for value, array in zip(model.graph.input[1:], settings, strict=True):
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
@@ -48,4 +50,6 @@ def test_a_node_test_passes_or_is_refused_by_name(case):
         with pytest.raises(ValueError, match=f"Resize node: {REFUSED[case.name]} "):
             imported(model)
     else:
-        np.testing.assert_allclose(on_cpu(imported(model))(x), expected, 1e-5, 1e-6, strict=True)
+        results = on_cpu(imported(model))(x)
+        for pair in zip(results if len(expected) > 1 else [results], expected, strict=True):
+            np.testing.assert_allclose(*pair, 1e-5, 1e-6, strict=True)

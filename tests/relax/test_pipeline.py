@@ -158,14 +158,14 @@ def test_scale_bias_mask_and_epilogue_make_one_kernel(batch, length, axis):
     np.testing.assert_allclose(built(x, bias, keep > -1, gain), expected, 1e-3, 1e-7)
 
 
-def test_logits_that_are_also_a_result_stay_a_kernel_of_their_own():
+def test_logits_that_are_also_a_result_are_stored_by_the_softmax():
     def both(x):
         logits = x * relax.const(3, F32)
         return relax.Tuple([logits, op.nn.softmax(logits)])
 
     x = normal(4, 16)
     built = of_arrays(both, x)
-    assert built.ops == ["elementwise", "softmax"]
+    assert (built.ops, built.stock) == (["softmax"], [])
     np.testing.assert_allclose(built(x), [3 * x, softmax(3 * x)], 2e-5)
 
 

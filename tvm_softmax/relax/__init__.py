@@ -6,9 +6,10 @@ require_current("tvm_softmax.relax")
 
 from .auditing.report import audit  # noqa: E402
 from .fusion import Fuse  # noqa: E402
+from .legalizing import Legalize  # noqa: E402
 from .mixed import mixed_precision  # noqa: E402
 from .onnx.importing import from_onnx  # noqa: E402
-from .passes import Legalize, pipeline  # noqa: E402
+from .passes import pipeline  # noqa: E402
 from .rule import Rule  # noqa: E402
 from .torch_import import from_exported_program  # noqa: E402
 

@@ -17,7 +17,8 @@ from ..workload.expressions import Expression, NotRowWiseError
 from ..workload.inlining import Stage
 from ..workload.layouts import NUMBER, VECTOR_BYTES, dense
 from ..workload.reading import read
-from ..workload.workload import Workload
+from ..workload.sizes import magnitude, product
+from ..workload.workload import Operand, Workload
 from .reading import Program
 
 _LARGEST_WINDOW = 16
@@ -75,17 +76,18 @@ def why_not_ours(function: tirx.PrimFunc) -> str:
         return str(error)
 
 
-def is_foldable(function: tirx.PrimFunc) -> bool:
-    """Whether it is a map that a reduction can compute as it loads, and still read in order."""
-    try:
-        workload = row_wise(function).workload
-    except NotRowWiseError:
-        return False
-    in_order = workload.kind == "map" and workload.lead in workload.loaded
-    return (
-        in_order
-        and workload.lead.strides == workload.outputs[0].strides
-        and not _only_moves(workload)
+def is_in_order(workload: Workload) -> bool:
+    """Whether one walk goes through all its large tensors in the order of their memory."""
+
+    def descends(operand: Operand) -> bool:
+        dims = zip(workload.extents, operand.strides, strict=True)
+        steps = [abs(magnitude(stride)) for extent, stride in dims if extent != 1 and stride != 0]
+        return steps == sorted(steps, reverse=True)
+
+    # What is gathered several times over, as by an enlarging resize, comes from the cache.
+    elements = magnitude(product(workload.extents))
+    return all(map(descends, (*workload.loaded, *workload.stored))) and all(
+        2 * magnitude(each.size) <= elements for each in workload.inputs if each.role == "table"
     )
 
 

@@ -1,21 +1,19 @@
-"""Stock TVM's CUDA pipeline, with three of its passes replaced and two added."""
+"""Stock TVM's CUDA pipeline, with three of its passes replaced and a few added."""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import tvm
-from tvm import relax, te, topi
+from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
 
-from .. import ops
 from ..planner.devices import parse_device
 from ..planner.records import Records
-from ..support.dtypes import NARROW
 from .fusion import Fuse
 from .launch_guards import drop_empty_kernels, skip_empty_launches
+from .legalizing import Legalize, drop_softmax_before_argmax
 from .rule import Rule
 from .small_products import SmallProducts
 
@@ -28,53 +26,19 @@ def checked_target(target: Any) -> tvm.target.Target:
     return target
 
 
-def _mean(x: te.Tensor, axis: Any, keepdims: bool) -> te.Tensor:
-    count = topi.utils.prod([x.shape[int(dim)] for dim in axis or range(len(x.shape))])
-    return topi.divide(topi.sum(x, axis, keepdims), count.astype(x.dtype))
+@tvm.transform.module_pass(opt_level=0, name="tvm_softmax.Offload")
+def _offload(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+    """Hands partitioned regions to their libraries, before legalization can rewrite them."""
+    is_partitioned = any("Codegen" in each.attrs for each in module.functions.values())
+    return relax.transform.RunCodegen()(module) if is_partitioned else module
 
 
-def _variance(x: te.Tensor, axis: Any, keepdims: bool) -> te.Tensor:
-    deviation = x - _mean(x, axis, True)
-    return _mean(deviation * deviation, axis, keepdims)
-
-
-_STATISTICS = {"mean": _mean, "variance": _variance, "std": lambda *a: topi.sqrt(_variance(*a))}
-
-
-def _in_float32(builder: relax.BlockBuilder, call: Any) -> Any:
-    if str(call.ty.dtype) not in NARROW or call.attrs.axis == []:
-        return call.op.get_attr("FLegalize")(builder, call)
-    name = call.op.name.removeprefix("relax.")
-
-    def wide(x: te.Tensor) -> te.Tensor:
-        result = _STATISTICS[name](topi.cast(x, "float32"), call.attrs.axis, call.attrs.keepdims)
-        return topi.cast(result, x.dtype)
-
-    return builder.call_te(wide, call.args[0], primfunc_name_hint=name)
-
-
-def _ours(definition: Any, builder: relax.BlockBuilder, call: Any) -> Any:
-    """The eager function's own graph, so that both share their tuning records."""
-    hint = definition.__name__
-    return builder.call_te(definition, call.args[0], int(call.attrs.axis), primfunc_name_hint=hint)
-
-
-def Legalize() -> tvm.transform.Pass:
-    """`LegalizeOps`, except that 16-bit means, variances and deviations are found in float32.
-
-    float16 ends at 65,504, for a count as for a sum.
-    """
-    statistics = {f"relax.{name}": _in_float32 for name in _STATISTICS}
-    ours = {
-        f"relax.nn.{each.__name__}": partial(_ours, each) for each in (ops.softmax, ops.log_softmax)
-    }
-    return relax.transform.LegalizeOps(statistics | ours)
-
-
-def fusing_passes(target: tvm.target.Target) -> list[Any]:
+def fusing_passes(target: tvm.target.Target, keep_softmax: bool = False) -> list[Any]:
     """From Relax operators to one unscheduled PrimFunc for each kernel."""
     return [
+        _offload,
         *stock.library_dispatch_passes(target),
+        *([] if keep_softmax else [drop_softmax_before_argmax]),
         Legalize(),
         relax.transform.AnnotateTIROpPattern(),
         relax.transform.FoldConstant(),
@@ -82,14 +46,17 @@ def fusing_passes(target: tvm.target.Target) -> list[Any]:
     ]
 
 
-def pipeline(target: Any, *, records: Records = None) -> tvm.transform.Pass:
+def pipeline(
+    target: Any, *, records: Records = None, keep_softmax: bool = False
+) -> tvm.transform.Pass:
     """The pass to give to `tvm.compile` as `relax_pipeline`.
 
     `records` is a folder of tuning logs to search before the shipped ones, or False for none.
+    `keep_softmax` computes a softmax even where only an argmax over the same axis reads it.
     """
     target = checked_target(target)
     passes = [
-        *fusing_passes(target),
+        *fusing_passes(target, keep_softmax),
         dlight.ApplyDefaultSchedule(Rule(records), SmallProducts()),
         drop_empty_kernels,
         stock.legalize_passes(target)[-1],

@@ -1,4 +1,4 @@
-"""TVM's ONNX importer, with our softmax, Resize and reductions, and errors that name the node."""
+"""TVM's ONNX importer, with our softmax, Resize, norms and reductions. Errors name the node."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from .. import reducing
+from ..origins import with_nodes
 from .importing import first_line, identifier
+from .norms import NORMS
 from .resize import resize
 
 _FIRST_OPSET_WITH_ONE_AXIS = 13
@@ -35,7 +37,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         self._sizes: set[str] = set()
 
     def check(self, graph: Any, foreign: Sequence[Any]) -> None:
-        known = {*onnx_frontend._get_convert_map(), "Constant", "If"}
+        known = {*onnx_frontend._get_convert_map(), *NORMS, "Constant", "If"}
         unknown = {node.op_type for node in graph.node} - known
         unknown |= {f"{node.domain}.{node.op_type}" for node in foreign if node.domain != _CONTRIB}
         if unknown:
@@ -77,7 +79,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
                 opset,
                 others,
             )
-        return module
+        return with_nodes(module, graph, self._nodes)
 
     def _close_blocks(self) -> None:
         """A builder that dies with open blocks writes a warning of its own."""
@@ -85,6 +87,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             while True:
                 self.bb.current_block_is_dataflow()
                 self.bb._end_block()
+
+    def _check_for_unsupported_ops(self, graph: Any) -> None:
+        """`check` has done this, and knows our ops too."""
 
     def _sanitize_name(self, name: str) -> str:
         return str(self._name_supply.fresh_name(identifier("input", name)))
@@ -108,6 +113,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return resize(self.bb, inputs, attrs, opset)
         if op_name in reducing.REDUCTIONS:
             return reducing.reduce_node(op_name, inputs, attrs)
+        if op_name in NORMS:
+            return NORMS[op_name](inputs, attrs)
         if op_name == "MeanVarianceNormalization":
             return reducing.mean_variance_normalization(x, attrs)
         # torch casts the sizes of a Resize. TVM would make them data, known only at run time.
