@@ -129,8 +129,7 @@ class Arrays:
     def _sample_rows(self) -> tuple[Any, ...]:
         """The first row, the last, and some between, as an index for each kept dimension."""
         workload: Any = self.workload
-        is_summed = workload.kind == "reduce" and not workload.keeps_elements
-        elements = _SUMMED_ELEMENTS if is_summed else self.checked_elements
+        elements = _SUMMED_ELEMENTS if workload.kind == "reduce" else self.checked_elements
         count = min(max(elements // workload.length, 2), workload.rows, self.checked_elements)
         rows = np.random.default_rng(0).choice(workload.rows, count, replace=False)
         rows = np.unique([0, *rows, workload.rows - 1])
