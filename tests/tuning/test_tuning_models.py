@@ -16,6 +16,7 @@ from tvm_softmax.planner import choose, logs
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.relax.workloads import workloads_of, workloads_of_onnx
 from tvm_softmax.runtime.programs import bind
+from tvm_softmax.tuning import metaschedule
 from tvm_softmax.tuning.task import Log
 
 MODEL = """<ir_version: 9, opset_import: ["" : 18]>
@@ -42,6 +43,23 @@ def test_compile_uses_what_tune_found_for_each_kernel(tmp_path, monkeypatch, cap
     _, count, *changes = capsys.readouterr().out.splitlines()
     assert count == f"GPU functions with our schedules: {len(wanted)} of {len(wanted)}."
     assert sorted(line.partition(": ")[2] for line in changes) == sorted(wanted)
+
+
+def test_a_softmax_before_an_argmax_is_tuned_and_built_only_if_kept(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    text = MODEL.replace("Tanh(r)", "Softmax<axis=0>(r)").replace(
+        "LayerNormalization(s, w, w)", "Relu(s)"
+    )
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    jobs = []
+    monkeypatch.setattr(metaschedule, "run", lambda job: jobs.append(job) or [])
+    for options in [], ["--keep-softmax"]:
+        assert main(["tune", "m.onnx", *options]) == 0
+        assert main(["compile", "m.onnx", "-o", "m.so", *options]) == 0
+        dropped = [line for line in capsys.readouterr().out.splitlines() if "Dropped" in line]
+        assert [line.split()[-1] for line in dropped] == ["Softmax(t)"] * (not options)
+        nodes = (node for each in jobs[-1].workloads.values() for node in each.graph.nodes)
+        assert any("exp" in node.op for node in nodes) == bool(options)
 
 
 def sum_and_softmax(x):

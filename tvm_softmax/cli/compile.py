@@ -39,6 +39,16 @@ def _print_changes(module: Any) -> None:
         print("`tvm-softmax audit --pipeline ours` says why the rest are left to TVM.")
 
 
+def _print_dropped(module: Any) -> None:
+    """`module` is as it was imported."""
+    from ..relax.legalizing import drop_softmax_before_argmax
+    from ..relax.origins import nodes_of
+
+    kept = set(nodes_of(drop_softmax_before_argmax(module)).values())
+    if dropped := [node for node in dict.fromkeys(nodes_of(module).values()) if node not in kept]:
+        print(f"Dropped, as only an argmax reads it (see --keep-softmax): {', '.join(dropped)}")
+
+
 def run(arguments: argparse.Namespace) -> None:
     path, arch = check_output(arguments.output, [arguments.model]), device_from(arguments).arch
     if path.suffix not in (".so", ".tar"):
@@ -68,4 +78,6 @@ def run(arguments: argparse.Namespace) -> None:
             f"Wrote {path}. It holds CUDA source, checked to compile for {arch}, which TVM "
             "compiles at load. Compile where there is a GPU to get machine code."
         )
+    if not arguments.keep_softmax:
+        _print_dropped(module)
     _print_changes(built[0])

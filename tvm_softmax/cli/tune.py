@@ -34,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--softmax-axis", type=str.lower, choices=("opset", "single"), help="as for `compile`"
     )
+    parser.add_argument("--keep-softmax", action="store_true", help="as for `compile`")
     one = parser.add_argument_group("one workload, in place of FILE")
     add_workload_options(one)  # type: ignore[arg-type]
     job = parser.add_argument_group("the job")
@@ -75,8 +76,8 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     words = words_from(arguments)
     path = Path(arguments.file or "").expanduser()
     is_model = path.suffix.lower() == ".onnx"
-    if (arguments.input_shape or arguments.softmax_axis) and not is_model:
-        raise ValueError("--input-shape and --softmax-axis are for a model, named *.onnx")
+    if (arguments.input_shape or arguments.softmax_axis or arguments.keep_softmax) and not is_model:
+        raise ValueError("--input-shape, --softmax-axis and --keep-softmax are for a model, *.onnx")
     if arguments.file is None:
         if "shape" not in words:
             raise ValueError("give a table of workloads, an ONNX model, or --shape")
@@ -90,7 +91,8 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     with without_torch():
         from ..relax.workloads import workloads_of_onnx
 
-    return sources.of_model(path, workloads_of_onnx(path, shapes, arguments.softmax_axis))
+    found = workloads_of_onnx(path, shapes, arguments.softmax_axis, arguments.keep_softmax)
+    return sources.of_model(path, found)
 
 
 def _default_tuner() -> str:

@@ -14,17 +14,20 @@ from .onnx.importing import Shapes, from_onnx
 from .passes import fusing_passes
 
 
-def workloads_of(module: tvm.IRModule) -> list[Workload]:
+def workloads_of(module: tvm.IRModule, keep_softmax: bool = False) -> list[Workload]:
     """The workloads of known sizes that the pipeline would look up records for, each once."""
     # Fusion is the same for every architecture.
     with cuda_target(DEFAULT_ARCH) as target:
-        fused = tvm.transform.Sequential(fusing_passes(target))(module)
+        fused = tvm.transform.Sequential(fusing_passes(target, keep_softmax))(module)
     functions = sorted(fused.functions_items(), key=lambda item: item[0].name_hint)
     found = (match(each) for _, each in functions if isinstance(each, tirx.PrimFunc))
     return list(dict.fromkeys(m.workload for m in found if m and not m.workload.symbols))
 
 
 def workloads_of_onnx(
-    path: PathLike, input_shapes: Shapes | None = None, softmax_axis: str | None = None
+    path: PathLike,
+    input_shapes: Shapes | None = None,
+    softmax_axis: str | None = None,
+    keep_softmax: bool = False,
 ) -> list[Workload]:
-    return workloads_of(from_onnx(path, input_shapes, softmax_axis=softmax_axis))
+    return workloads_of(from_onnx(path, input_shapes, softmax_axis=softmax_axis), keep_softmax)

@@ -126,7 +126,7 @@ def _table(lines: list[str]) -> Iterator[tuple[str, Workload]]:
             words = _words(columns, cells)
             op = parse_op(words.get("op", "softmax"))
             for name in _WHERE_TAKEN:
-                if name not in options_of(op) and words.pop(name, None):
+                if name not in options_of(op) and words.pop(name, ""):
                     _log.warning("line %d: ignoring the %s, as %s has none", number, name, op)
             yield words.get("name", ""), workload_from(words)
         except (ValueError, TypeError) as error:
