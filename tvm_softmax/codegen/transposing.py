@@ -27,7 +27,7 @@ class _TransposingTile(Tile):
         super().__init__(context, context.new_kernel(), parts=1)
 
     def coordinates(self, repeat: Expr) -> list[Expr]:
-        plan, index, coordinates = self.plan, self.block, []
+        plan, index, coordinates = self.plan, self.block, list[Expr]()
         for count in reversed(geometry.map_tiles(self.workload, plan, self.context.sizes)):
             count = self.context.size(0) + count
             coordinates.insert(0, te.truncmod(index, count))

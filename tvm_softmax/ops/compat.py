@@ -34,6 +34,16 @@ def largest(value: float, dtype: str) -> Any:
     return tir.nextafter(tir.const(math.copysign(math.inf, value), dtype), tir.const(0, dtype))
 
 
+def keeping_nan(combine: Any) -> Any:
+    """`te.max` or `te.min` as a reducer. On TVM 0.19 it becomes CUDA's, which passes over a NaN."""
+    return lambda a, b: combine(a, b) if HAS_S_TIR else _nan_or(a, _nan_or(b, combine(a, b)))
+
+
+def _nan_or(value: Any, other: Any) -> Any:
+    # Ansor takes a reducer that is a `Select` for an argmax, and fails.
+    return tir.if_then_else(tir.isnan(value), value, other)
+
+
 def count(extent: Any, dtype: str) -> Any:
     """`extent` as a float that can be divided by."""
     if HAS_S_TIR or dtype != "float64" or not getattr(extent, "value", 0):

@@ -22,7 +22,7 @@ class _Exponentials:
         self._rows, self._finite = rows, finite
         given = {"x": x} | {name: each for name, each in options.items() if each is not None}
         self._inputs = {name: rows.at(name, each) for name, each in given.items()}
-        self._peak = rows.max(self._bound)
+        self._peak = rows.max(self._bound, may_skip_nan=True)  # The sum then finds it.
         self.total = rows.sum(lambda i: te.exp(self.shifted(i)))
 
     def _logit(self, i: Any) -> Expr:

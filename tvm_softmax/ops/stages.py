@@ -9,7 +9,7 @@ from typing import Any
 from tvm import te
 
 from ..support.dtypes import FLOATS, accumulator, parse_dtype, promote
-from .compat import count, largest, tir
+from .compat import count, keeping_nan, largest, tir
 from .translation import OPERATOR
 
 Tensor = Any
@@ -118,12 +118,13 @@ class Rows:
             return total(index) * self.number(math.nan)
         return total(index) / self.length
 
-    def max(self, term: Value) -> Value:
+    def max(self, term: Value, may_skip_nan: bool = False) -> Value:
         """Unlike `te.max`, it starts from -inf."""
-        return self.reduce("max", lambda a, b: te.max(a, b), self.number(-math.inf), term)
+        combine = (lambda a, b: te.max(a, b)) if may_skip_nan else keeping_nan(te.max)
+        return self.reduce("max", combine, self.number(-math.inf), term)
 
     def min(self, term: Value) -> Value:
-        return self.reduce("min", lambda a, b: te.min(a, b), self.number(math.inf), term)
+        return self.reduce("min", keeping_nan(te.min), self.number(math.inf), term)
 
     def reduce(self, kind: str, combine: Any, identity: Expr, term: Value) -> Value:
         reducer = te.comm_reducer(combine, lambda _: identity, kind)

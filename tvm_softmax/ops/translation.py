@@ -51,7 +51,7 @@ class Translator:
             return int(extent.value)
         if isinstance(extent, tir.Mul):
             return self.size(extent.a, indices) * self.size(extent.b, indices)
-        if isinstance(extent, tir.Cast):
+        if isinstance(extent, tir.Cast) and dtype_of(extent.value) in ("int32", "int64"):
             return self.size(extent.value, indices)
         waiting = [extent]
         for node in waiting:

@@ -8,9 +8,9 @@ from ..workload.workload import Workload
 from .axis import rows, short_rows
 from .devices import Device
 from .long_positions import interleaved
-from .plan import Case, Plan, transposed_dim
+from .plan import WARP, Case, Plan, transposed_dim
 from .positions import spatial
-from .problem import BLOCK, SMALL_BLOCK, Problem
+from .problem import BLOCK, DRAM_BURST_BYTES, SECTOR_BYTES, Problem
 from .space import widest_sides, widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
@@ -50,18 +50,7 @@ def _choose(problem: Problem) -> Plan:
 def _map(problem: Problem) -> Plan:
     workload = problem.workload
     if transposed_dim(workload) is not None:
-        repeat, vector = widest_sides(workload)
-        # A warp is 8 x 4 threads, with the 8 on the side of the narrower vectors.
-        across = 4 if repeat < vector else 8
-        return Plan(
-            "map",
-            SMALL_BLOCK,
-            vector,
-            max(16 // (repeat * vector), 1),
-            SMALL_BLOCK // across,
-            across,
-            repeat,
-        )
+        return _transposing(problem)
     vector = widest_vector(workload)
     elements = VECTOR_BYTES // problem.itemsize
     # With 16-bit values a thread computes for twice as long, so it should have twice the loads.
@@ -69,3 +58,11 @@ def _map(problem: Problem) -> Plan:
     if problem.itemsize == 2 and sum(each.dtype != "bool" for each in workload.early) <= 1:
         elements *= 2
     return Plan("map", BLOCK, vector, min(max(elements // vector, 1), 8), BLOCK)
+
+
+def _transposing(problem: Problem) -> Plan:
+    """A warp writes whole bursts. It may read less at a time, as the L1 cache keeps the rest."""
+    (repeat, vector), size = widest_sides(problem.workload), problem.itemsize
+    across = WARP // min(max(DRAM_BURST_BYTES // (repeat * size), 4), 16)
+    items = min(max(SECTOR_BYTES // (across * vector * size), 4 // (repeat * vector), 1), 8)
+    return Plan("map", BLOCK, vector, items, BLOCK // across, across, repeat)

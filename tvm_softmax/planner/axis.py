@@ -5,14 +5,15 @@ from __future__ import annotations
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
+from .devices import PORTABLE_CLUSTER
 from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, SMALL_BLOCK, Problem
 from .sharing import doubled, spread, streamed
-from .space import can_stage, items_for, widest_vector
+from .space import can_stage, family_of, items_for, widest_vector
 
 # Up to these, in elements, shared memory costs less than idle lanes and partial sectors do.
 _LONGEST_SHORT_ROW, _LARGEST_SLICE = 128, 512
-_STAGED_REGISTERS = 24
+_STAGED_REGISTERS, _HEAVY_REGISTERS = 24, 80
 # By the elements of one load.
 _SHORTEST_DIRECT_16_BIT_AXIS = {1: 10, 2: 4, 4: 2}
 
@@ -68,6 +69,8 @@ def rows(problem: Problem) -> Plan:
     along = min(ceil_power_of_two(ceil_div(vectors, wanted)), BLOCK)
     # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
     along = max(along, min(ceil_power_of_two(vectors), 8))
+    if problem.is_heavy and along == 8 and vectors % 8 == 4:
+        along = 4  # Idle lanes would cost more than half lines do.
     items = ceil_div(vectors, along)
     repeat = 2 if items == 1 else 1
     plan = Plan("rows", max(along, SMALL_BLOCK), vector, items, along, repeat=repeat)
@@ -79,8 +82,22 @@ def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
     if not problem.workload.keeps_elements:
         # A sum need not keep what it has read, so a cluster only serves to fill the GPU.
         return spread(problem, plan, most) if plan.elements <= most else None
+    if problem.is_heavy and not problem.underfills(plan, 1 / PORTABLE_CLUSTER):
+        return plan if plan.elements <= most else _in_small_blocks(problem, plan)
     wanted = min(DATA_REGISTERS // 2, most)
     held = spread(problem, plan, wanted) or spread(problem, doubled(plan), wanted)
     # For a row or two, every multiprocessor reading twice beats one cluster reading once.
     lonely = held and held.items > 8 and problem.underfills(held, 1 / (4 * held.parts))
     return None if lonely and problem.device.largest_cluster > 1 else held
+
+
+def _in_small_blocks(problem: Problem, plan: Plan) -> Plan | None:
+    """The cluster with the fewest threads that holds a row. Past those, a second read wins."""
+    items = max(problem.elements_in(_HEAVY_REGISTERS) // plan.vector, 1)
+    for threads in (SMALL_BLOCK, BLOCK):
+        whole = ceil_div(plan.items * plan.axis_threads, threads)
+        parts = ceil_power_of_two(ceil_div(whole, items))
+        if parts <= problem.device.largest_cluster:
+            family = family_of(problem.workload, parts, streamed=False)
+            return Plan(family, threads, plan.vector, ceil_div(whole, parts), threads, parts=parts)
+    return None

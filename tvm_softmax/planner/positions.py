@@ -10,6 +10,7 @@ from . import plan as geometry
 from .long_positions import shared, streamed_positions, wide_pairs
 from .plan import WARP, Plan
 from .problem import (
+    BLOCK,
     DATA_REGISTERS,
     DRAM_BURST_BYTES,
     LINE_BYTES,
@@ -23,12 +24,17 @@ from .space import widest_vector
 from .tiles import TILE_BYTES, tile_of
 
 _DATA_REGISTERS_OF_A_LONE_THREAD, _DATA_REGISTERS_OF_NARROW_LOADS = 80, 40
-_DATA_REGISTERS_OF_A_NARROW_SLICE = 12
+_DATA_REGISTERS_OF_A_NARROW_SLICE, _DATA_REGISTERS_OF_A_HEAVY_TILE = 12, 48
 
 
 def spatial(problem: Problem) -> Plan:
     """Takes the widest tile of positions whose whole axis a block can hold, or else a cluster."""
-    plan = _narrow_slice(problem) or wide_pairs(problem) or _in_one_block(problem)
+    plan = (
+        _narrow_slice(problem)
+        or _heavy_tile(problem)
+        or wide_pairs(problem)
+        or _in_one_block(problem)
+    )
     if plan and not problem.unbounded:
         return plan
     tiles = [] if problem.unbounded or not problem.workload.keeps_elements else shared(problem)
@@ -55,6 +61,20 @@ def _narrow_slice(problem: Problem) -> Plan | None:
     # One warp needs no barrier; several are quicker only where latency sets the time.
     plan = within(SMALL_BLOCK if problem.underfills(within(WARP), RESIDENT_BLOCKS / 2) else WARP)
     return plan if plan.elements <= 2 * held else None
+
+
+def _heavy_tile(problem: Problem) -> Plan | None:
+    """Each position in a thread takes registers for all its results, so a thread has just two."""
+    if not problem.is_heavy or problem.is_narrow:
+        return None
+    vector = min(widest_vector(problem.workload), 2)
+    items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
+    along = ceil_power_of_two(ceil_div(problem.length, max(items, 1)))
+    across = WARP if along <= 2 or vector == 1 else WARP // 2
+    if along * across > 2 * BLOCK:
+        return None
+    items = max(ceil_div(problem.length, along), 1)
+    return Plan("spatial", max(along * across, SMALL_BLOCK), vector, items, along, across)
 
 
 def _in_one_block(problem: Problem) -> Plan | None:

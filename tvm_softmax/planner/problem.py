@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..workload.merging import partial_results
 from ..workload.sizes import Size, evaluate, floor_power_of_two
 from ..workload.workload import Workload
 from . import plan as geometry
@@ -42,6 +43,12 @@ class Problem:
     @property
     def itemsize(self) -> int:
         return geometry.anchor(self.workload).itemsize
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether a row has more results than a softmax's two, as with a variance. Every thread
+        pays for combining them, so a row should have fewer threads, in smaller blocks."""
+        return len(partial_results(self.workload.graph)) > 2
 
     @property
     def is_narrow(self) -> bool:

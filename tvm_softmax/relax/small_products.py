@@ -34,7 +34,7 @@ class SmallProducts(matmul.Matmul):
     """
 
     def get_configs(self, target: Any) -> Any:
-        return replace(super().get_configs(target), micro_size_x=2, micro_size_y=2, micro_size_k=32)
+        return replace(super().get_configs(target), micro_size_x=2, micro_size_y=2, micro_size_k=64)
 
     def apply(self, func: tirx.PrimFunc, target: Any, tunable: bool) -> s_tir.Schedule | None:
         schedule = s_tir.Schedule(func)

@@ -75,16 +75,20 @@ def simplified(outputs: Sequence[Expression], length: Size) -> list[Expression]:
 
 
 def with_row_divisions(value: Expression) -> Expression:
-    """Divides by a row's value with one reciprocal for the row. A correction step restores the
+    """Divides by a row's value with one reciprocal for the row, and means share theirs.
+    A correction step restores the
     rounding of a true division, so that `x / max(x)` is 1 and a quantiser rounds as NumPy does."""
 
     def rule(node: Expression) -> Expression:
         if (node.op, node.dtype) != ("div", "float32") or node.args[1].varies:
             return node
+        if not node.varies and node.args[1].op != "length":
+            return node
         one, small = constant(1, node.dtype), constant(2.0**-100, node.dtype)
         # The reciprocal of a tiny divisor would overflow.
         is_tiny = holds("lt", apply("fabs", node.args[1]), small)
         scale = apply("select", is_tiny, constant(2.0**64, node.dtype), one)
+        scale = one if node.args[1].op == "length" else scale
         dividend, divisor = (apply("mul", arg, scale) for arg in node.args)
         inverse = apply("div", one, divisor)
         guess = apply("mul", dividend, inverse)
@@ -94,4 +98,4 @@ def with_row_divisions(value: Expression) -> Expression:
         is_usable = holds("gt", apply("fabs", better), constant(0, node.dtype))
         return rewrite([apply("select", is_usable, better, guess)], folded, stop=is_reduction)[0]
 
-    return rewrite([value], rule, stop=lambda node: not node.varies)[0]
+    return rewrite([value], rule, stop=is_reduction)[0]
