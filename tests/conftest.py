@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,6 +23,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run kernels on the GPU, not the emulator")
     parser.addoption("--timing", action="store_true", help="also check speed, on an idle GPU")
+    parser.addoption("--all", action="store_true", help="run the cases that `in_turn` leaves out")
 
 
 def pytest_configure(config):
@@ -37,12 +39,29 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def _out_of_turn(items):
+    """A kernel takes half a second to make, so `in_turn` keeps only the diagonals of a product of
+    arguments. Every value of each still runs, and so does every case with the value `always`."""
+    places = defaultdict(dict)
+    for item in items:
+        if mark := item.get_closest_marker("in_turn"):
+            values, turn = [item.callspec.params[name] for name in mark.args], 0
+            for name, value in zip(mark.args, values, strict=True):
+                seen = places[item.function, name]
+                turn += seen.setdefault(repr(value), len(seen))
+            if turn % mark.kwargs.get("every", 2) and mark.kwargs.get("always", ...) not in values:
+                yield item
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -k takes cases away, which would change the turns.
 def pytest_collection_modifyitems(config, items):
     unwanted = ["emulator" if config.getoption("--gpu") else "gpu"]
     unwanted += [] if config.getoption("--timing") else ["timing"]
-    left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if not any(map(item.get_closest_marker, unwanted))]
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    if not (config.getoption("--all") or config.getoption("--gpu")):
+        left_out.update(_out_of_turn(items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def _skipped_if_a_module_is_missing(report, node):

@@ -33,6 +33,7 @@ def test_one_build_serves_every_batch():
 @pytest.mark.parametrize(
     ("shape", "longest"), [(("b", "n"), 70_001), (("b", "n", "positions"), 2049)]
 )
+@pytest.mark.in_turn("op", "shape")
 def test_a_symbolic_axis_of_any_length(op, shape, longest):
     kernel = ts.build(op, shape, axis=1)
     limits = [limit for _, limit in kernel._program.cases if limit]
@@ -120,7 +121,7 @@ EXPORTS = {
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.parametrize("name", ["workspace", "cluster"])  # test_rowwise exports a symbolic axis.
 def test_export_without_a_gpu_holds_checked_source(name, tmp_path, caplog):
     op, shape, options, _ = EXPORTS[name]
     ts.build(op, shape, dtype="bfloat16", target="sm_75", **options).export(tmp_path / "k.so")

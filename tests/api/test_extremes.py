@@ -18,6 +18,7 @@ OPS = ["reduce_max", "reduce_min", "argmax", "argmin"]
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_turn("way", "op")
 def test_ties_infinities_and_nan_are_as_in_numpy(way, op):
     _, shape, axis = WAYS[way]
     x = np.round(random(shape, spread=1))

@@ -22,6 +22,7 @@ def test_all_options_at_once(way):
 
 @pytest.mark.parametrize("shape", [(3, 1, 1, 64), (10, 64), (3, 4, 10, 1), (1, 4, 1, 1), ()])
 @pytest.mark.parametrize("axis", [1, 3, (2, 3)])
+@pytest.mark.in_turn("shape", "axis")
 def test_masks_of_any_broadcast_shape(shape, axis):
     mask = np.asarray(random(shape, seed=1) > -1)
     run_checked("log_softmax", {"x": random((3, 4, 10, 64)), "mask": mask}, axis)
@@ -53,6 +54,7 @@ def test_out_dtype(dtype, out_dtype):
 
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2, 3), (1, 3), (0, 2), (1, 2), ()])
 @pytest.mark.parametrize("shape", [(6, 5, 8, 16), (7, 3, 11, 13)])
+@pytest.mark.in_turn("shape", "axis")
 def test_sums_of_small_integers_are_exact(shape, axis):
     x = np.random.default_rng(0).integers(-4, 5, shape).astype("float16")
     for keepdims in (False, True):

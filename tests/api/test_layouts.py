@@ -17,6 +17,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("axis", [1, 2, (0, 1)])
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.in_turn("view", "axis")
 def test_any_strides(view, axis):
     x = VIEWS[view](random((5, 12, 200)))
     assert_right("softmax", {"x": x}, ts.softmax(x, axis), axis)
@@ -49,6 +50,7 @@ def test_elements_off_their_own_alignment():
     ("op", "name"), [("softmax", "x"), ("softmax_backward", "dy"), ("log_softmax_backward", "y")]
 )
 @pytest.mark.parametrize("way", ["spatial-cluster", "short-rows", "rows-odd", "split"])
+@pytest.mark.in_turn("way", "op")
 def test_out_may_be_an_input(way, op, name):
     _, shape, axis = WAYS[way]
     inputs = inputs_for(op, shape, axis=axis)

@@ -31,6 +31,7 @@ def test_every_family(way, op):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("axis", [1, -1, (1, 2)])
+@pytest.mark.in_turn("axis", "dtype")
 def test_weights_have_the_shape_of_the_axes(axis, dtype):
     x = random((3, 24, 40), dtype)
     axes = tuple(np.atleast_1d(axis) % 3)
@@ -79,6 +80,7 @@ def test_nan_and_infinity_spoil_their_own_row_only():
     [((2, 12, 5, 7), 3), ((2, 20, 16, 16), 2), ((3, 6), 2), ((1, 4, 300, 301), 1), ((2, 6, 33), 6)],
 )
 @pytest.mark.parametrize("layout", ["first", "last in memory", "last"])
+@pytest.mark.in_turn("shape", "layout")
 def test_group_norm(shape, groups, layout):
     x, weight, bias, axis = (
         3 + random(shape, "float16"),

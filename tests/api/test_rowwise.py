@@ -15,6 +15,7 @@ from tvm_softmax.support import cache
 
 @pytest.mark.parametrize("graph", EXPECTED)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_turn("way", "graph")
 def test_a_users_graph_in_every_family(way, graph):
     family, shape, axis = WAYS[way]
     x = random(shape)
@@ -26,6 +27,7 @@ def test_a_users_graph_in_every_family(way, graph):
 
 @pytest.mark.parametrize("graph", EXPECTED)
 @pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.in_turn("graph", "axis")
 def test_16_bit_results_are_rounded_once_unless_cast(graph, axis):
     x = random((2, 19, 264), "float16")
     assert_as_numpy(graph, x, axis, ts.rowwise(lambda x: graph(x, axis))(x))
@@ -79,6 +81,7 @@ def test_tails_are_masked_at_the_reduction(way):
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "int32", "int64", "uint64"])
 @pytest.mark.parametrize(("shape", "axis"), [((301, 21), 1), ((9, 1001), 1), ((2, 70, 64), 1)])
+@pytest.mark.in_turn("dtype", "shape")
 def test_integers_in_and_out(dtype, shape, axis):
     x = np.random.default_rng(0).integers(-100, 100, shape).astype(dtype)
 

@@ -54,6 +54,7 @@ def spoiled_arrays(shape, axis, kinds):
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "reduce_sum"])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_turn("way", "op", always="softmax")
 def test_special_rows_beside_clean_ones(way, op):
     _, shape, axis = WAYS[way]
     for x in spoiled_arrays(shape, axis, KINDS[:7] if op == "reduce_sum" else KINDS):
@@ -90,6 +91,7 @@ def test_the_promised_table(dtype):
 
 @pytest.mark.parametrize(("op", "excluded"), [("softmax", 0), ("log_softmax", -INF)])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_turn("way", "op")
 def test_masked_elements_affect_nothing(way, op, excluded):
     _, shape, axis = WAYS[way]
     x, mask = random(shape), random(shape, seed=1) > 0

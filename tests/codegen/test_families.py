@@ -20,6 +20,7 @@ from tvm_softmax.workload.layouts import dense
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_turn("way", "dtype", always="float32")
 def test_softmax_in_every_family_and_type(way, dtype):
     family, shape, axis = WAYS[way]
     assert run_checked("softmax", {"x": random(shape, dtype)}, axis).family == family
@@ -49,6 +50,7 @@ FORCED = {
 
 @pytest.mark.parametrize("op", ["softmax", *OTHERS])
 @pytest.mark.parametrize("name", FORCED)
+@pytest.mark.in_turn("name", "op", always="softmax")
 def test_every_operator_under_every_kind_of_plan(name, op):
     plan, shape = FORCED[name]
     plan = replace(plan, flat=plan.flat and OPS[op].kind == "normalize")
@@ -82,6 +84,7 @@ def test_each_choice_in_a_plan_reaches_the_code(name, change):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_backward"])
 @pytest.mark.parametrize("name", ["spatial-cluster", "cluster", "flat-odd"])
+@pytest.mark.in_turn("name", "op", "dtype")
 def test_16_bit_values_packed_or_written_flat(name, op, dtype):
     plan, shape = FORCED[name]
     plan = replace(plan, packed=not plan.flat)
@@ -90,6 +93,7 @@ def test_16_bit_values_packed_or_written_flat(name, op, dtype):
 
 @pytest.mark.parametrize("offsets", [(1, 1), (3, 0), (0, 5)])
 @pytest.mark.parametrize("out_dtype", ["float16", "float32"])
+@pytest.mark.in_turn("offsets", "out_dtype")
 def test_flat_results_with_offset_views_and_fused_inputs(offsets, out_dtype):
     plan, shape = FORCED["flat-odd"]
     inputs = {

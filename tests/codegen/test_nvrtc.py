@@ -57,6 +57,7 @@ def test_a_full_packed_tile_does_not_spill(dtype):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.in_turn("name", "arch", every=3, always="sm_90")
 def test_benchmark_kernels_neither_spill_nor_go_scalar(name, arch):
     bound = planned(WORKLOADS[name].workload, parse_device(arch))
     resources = toolkit.resources(bound.program.source, arch)

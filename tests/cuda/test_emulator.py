@@ -126,6 +126,7 @@ def test_volatile_16_bit_values():
 
 FORK = """
 import os, signal, sys, threading
+sys.modules["torch"] = None  # TVM would spend seconds importing it.
 import numpy as np
 import tvm_softmax as ts
 

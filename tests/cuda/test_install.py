@@ -56,11 +56,13 @@ print("status", main(["doctor"]))
 
 @pytest.mark.emulator
 def test_doctor_tries_a_launch(with_driver):
-    well = with_driver(DOCTOR).stdout
+    # The next test has torch, which takes seconds to import.
+    program = "import sys; sys.modules['torch'] = None" + DOCTOR
+    well = with_driver(program).stdout
     assert "a kernel ran, on a driver for CUDA 13.0" in well
     assert "status 0" in well
     for settings, words in ({"version": 11080}, "CUDA 11.8, too old"), ({"writes": 0}, "nothing"):
-        ill = with_driver(DOCTOR, **settings)
+        ill = with_driver(program, **settings)
         assert words in next(line for line in ill.stdout.splitlines() if "MISSING  launch" in line)
         assert "status 1" in ill.stdout
 
