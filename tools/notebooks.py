@@ -1,11 +1,14 @@
 """Runs notebooks from top to bottom with this Python, and saves them with their outputs."""
 
 import argparse
+import base64
+import io
 import sys
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from PIL import Image
 
 from tvm_softmax.support.files import write_text
 
@@ -20,8 +23,18 @@ def execute(path):
     return notebook
 
 
+def with_small_figures(notebook):
+    """With 256 colours, a figure takes less than half the bytes."""
+    for output in (each for cell in notebook.cells for each in cell.get("outputs", ())):
+        if figure := output.get("data", {}).get("image/png"):
+            image, small = Image.open(io.BytesIO(base64.b64decode(figure))), io.BytesIO()
+            image.convert("RGB").quantize(kmeans=1).save(small, "PNG", optimize=True)
+            output.data["image/png"] = base64.b64encode(small.getvalue()).decode()
+    return notebook
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", metavar="NOTEBOOK")
     for path in parser.parse_args().paths:
-        write_text(path, nbformat.writes(execute(path)) + "\n")
+        write_text(path, nbformat.writes(with_small_figures(execute(path))) + "\n")
