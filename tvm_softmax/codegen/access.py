@@ -149,14 +149,6 @@ def store(stages: Stages, fragment: Fragment, operand: Operand, value: Stage) ->
     vectorized = shape[-1] > 1
     units = stages.compute("rounded", shape, rounded) if vectorized else rounded
     exists = place.exists or fragment.exists
-    if stages.rereads and vectorized and dtype in ("float32", "uint32"):
-
-        def call(*i: Expr) -> Expr:
-            vector = [units(*i, unit) for unit in range(shape[-1])]
-            return intrinsics.store_past_cache(unit_at(*i, 0), vector, exists(i[1], i[0]))
-
-        stages.effects(operand.name, shape[:-1], call)
-        return
     stages.store(
         operand.name, shape, lambda *i: (unit_at(*i), units(*i), exists(i[1], i[0])), vectorized
     )

@@ -80,18 +80,6 @@ def address_of(element: Expr) -> Expr:
     return tirx.call_intrin("handle", "tirx.address_of", element)
 
 
-def store_past_cache(first: Expr, units: list[Expr], wanted: Expr) -> Expr:
-    """Writes a vector of 32-bit `units`, which the L2 cache is to evict before all else."""
-    dtype, count = dtype_of(units[0]), len(units)
-    vector = f"{'float' if dtype == 'float32' else 'uint'}{count}"
-    names = [f"x{n}" for n in range(count)]
-    parameters = ", ".join(["void* at", "bool wanted", *(f"{C_TYPES[dtype]} {x}" for x in names)])
-    body = f"if (wanted) __stcs(({vector}*)at, make_{vector}({', '.join(names)}));"
-    return device_function(
-        "void", f"ts_store_{vector}", parameters, body, address_of(first), wanted, *units
-    )
-
-
 def true_at_run_time() -> Expr:
     """A condition that always holds, although neither TVM nor the assembler can tell."""
     return device_function("bool", "ts_true_at_run_time", "", "return blockIdx.x < gridDim.x;")

@@ -45,7 +45,6 @@ def stream_outputs(tile: Tile, known: Known) -> None:
 
 
 def stream_elements(tile: Tile, known: Known) -> None:
-    tile.stages.rereads = True
     with tile.loop_backwards():
         core.write_elements(tile, core.load(tile, [tile.body()]), known)
     core.write_elements(tile, core.load(tile, tile.edges()), known)

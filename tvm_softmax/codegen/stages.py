@@ -48,8 +48,6 @@ class Stages:
     ) -> None:
         # How many blocks must fit a multiprocessor, which caps the registers. 0 leaves it open.
         self.resident = 0
-        # Whether it reads what an earlier pass left in the L2 cache, which its stores must spare.
-        self.rereads = False
         self.blocks, self.threads, self.cluster = _as_int32(blocks), threads, cluster
         self.index_dtype = index_dtype
         self._variables = [scalar for scalar in scalars if isinstance(scalar, tirx.Var)]
@@ -134,12 +132,7 @@ class Stages:
         self._add(name, shape, marker, vectorized=vectorized, is_sink=True)
 
     def effect(self, name: str, call: Expr) -> None:
-        self.effects(name, (), lambda: call)
-
-    def effects(self, name: str, shape: Sequence[int], call: Stage) -> None:
-        self._add(
-            name, shape, lambda *i: tirx.call_extern("int32", _EFFECT, call(*i)), is_sink=True
-        )
+        self._add(name, (), lambda: tirx.call_extern("int32", _EFFECT, call), is_sink=True)
 
     def barrier(self) -> None:
         self.effect("barrier", tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))

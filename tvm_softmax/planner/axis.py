@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
 from .devices import PORTABLE_CLUSTER
 from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, SMALL_BLOCK, Problem
-from .sharing import doubled, spread, streamed
-from .space import can_stage, family_of, items_for, widest_vector
+from .sharing import can_pack_here, doubled, spread, streamed
+from .space import MOST_STEPS, can_stage, family_of, items_for, widest_vector
 
 # Up to these, in elements, shared memory costs less than idle lanes and partial sectors do.
 _LONGEST_SHORT_ROW, _LARGEST_SLICE = 128, 512
@@ -74,7 +76,9 @@ def rows(problem: Problem) -> Plan:
     items = ceil_div(vectors, along)
     repeat = 2 if items == 1 else 1
     plan = Plan("rows", max(along, SMALL_BLOCK), vector, items, along, repeat=repeat)
-    return (None if problem.unbounded else _held_rows(problem, plan)) or streamed(problem, plan)
+    return (None if problem.unbounded else _held_rows(problem, plan)) or _streamed_rows(
+        problem, plan
+    )
 
 
 def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
@@ -83,12 +87,44 @@ def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
         # A sum need not keep what it has read, so a cluster only serves to fill the GPU.
         return spread(problem, plan, most) if plan.elements <= most else None
     if problem.is_heavy and not problem.underfills(plan, 1 / PORTABLE_CLUSTER):
-        return plan if plan.elements <= most else _in_small_blocks(problem, plan)
+        if plan.elements > most:
+            return _in_small_blocks(problem, plan)
+        return replace(plan, packed=can_pack_here(problem, plan) and plan.elements > most * 3 // 4)
     wanted = min(DATA_REGISTERS // 2, most)
     held = spread(problem, plan, wanted) or spread(problem, doubled(plan), wanted)
     # For a row or two, every multiprocessor reading twice beats one cluster reading once.
     lonely = held and held.items > 8 and problem.underfills(held, 1 / (4 * held.parts))
     return None if lonely and problem.device.largest_cluster > 1 else held
+
+
+def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
+    usual, workload = streamed(problem, plan), problem.workload
+    if problem.plain or workload.symbols:
+        return usual
+    if problem.is_heavy and not problem.underfills(usual):
+        # Many short blocks, so that the last wave does not run on alone.
+        items = max(problem.elements_in(DATA_REGISTERS) // plan.vector, 1)
+        steps = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * items)
+        most = min(problem.device.largest_cluster, PORTABLE_CLUSTER)
+        parts = floor_power_of_two(
+            min(steps, 2 * SMALL_BLOCK) if workload.stored else min(steps // 4, most)
+        )
+        family = (
+            "split" if workload.stored and parts > 1 else family_of(workload, parts, streamed=True)
+        )
+        short = Plan(
+            family, SMALL_BLOCK, plan.vector, items, SMALL_BLOCK, parts=parts, streamed=True
+        )
+        return short if steps <= MOST_STEPS * parts else usual
+    is_busy_between_loads = len(workload.graph.reductions) > 1 and not workload.keeps_elements
+    if (
+        is_busy_between_loads
+        and usual.parts == 1
+        and usual.threads == BLOCK
+        and problem.underfills(usual, 4)
+    ):
+        return replace(usual, threads=2 * BLOCK, axis_threads=2 * BLOCK)  # More loads in flight.
+    return usual
 
 
 def _in_small_blocks(problem: Problem, plan: Plan) -> Plan | None:

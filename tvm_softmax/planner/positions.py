@@ -70,8 +70,8 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     vector = min(widest_vector(problem.workload), 2)
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
     along = ceil_power_of_two(ceil_div(problem.length, max(items, 1)))
-    across = WARP if along <= 2 or vector == 1 else WARP // 2
-    if along * across > 2 * BLOCK:
+    across = min(WARP if along <= 2 or vector == 1 else WARP // 2, BLOCK // along)
+    if across * vector * problem.itemsize < DRAM_BURST_BYTES:
         return None
     items = max(ceil_div(problem.length, along), 1)
     return Plan("spatial", max(along * across, SMALL_BLOCK), vector, items, along, across)

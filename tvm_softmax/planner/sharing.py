@@ -17,7 +17,7 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
     elements for each thread, or gives None if `blocks`, or the largest cluster, are too few."""
     workload, largest, whole = problem.workload, problem.device.largest_cluster, plan.items
     most = problem.elements_in(DATA_REGISTERS)
-    packs = _packs(problem, plan)
+    packs = can_pack_here(problem, plan)
     # One item more costs less than twice the blocks, each half empty.
     items = max(wanted // (plan.vector * plan.repeat), 1) + (packs and wanted == most)
     parts = ceil_power_of_two(ceil_div(whole, items))
@@ -33,7 +33,7 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
     return packed_if_crowded(problem, plan)
 
 
-def _packs(problem: Problem, plan: Plan) -> bool:
+def can_pack_here(problem: Problem, plan: Plan) -> bool:
     # Before sm_80, conversions take the registers that packing saves.
     is_able = problem.device.capability >= 80 and not problem.plain
     return is_able and can_pack(problem.workload, plan.vector)
@@ -44,7 +44,7 @@ def packed_if_crowded(problem: Problem, plan: Plan) -> Plan:
     if problem.workload.is_spatial:
         # Tiles of positions need more registers beside their data than rows do.
         room = room * (3 if plan.repeat > 1 else 4) // 8
-    return replace(plan, packed=_packs(problem, plan) and plan.elements > room)
+    return replace(plan, packed=can_pack_here(problem, plan) and plan.elements > room)
 
 
 def doubled(plan: Plan) -> Plan:

@@ -165,7 +165,6 @@ NARROW(hsqrt, sqrtf) NARROW(hrsqrt, rsqrtf) NARROW(hsin, sinf) NARROW(hcos, cosf
 NARROW(htanh, tanhf) NARROW(hfloor, floorf) NARROW(hceil, ceilf) NARROW(htrunc, truncf)
 NARROW(hrint, rintf) NARROW(__habs, fabsf)
 
-template <class T> inline void __stcs(T* at, T value) { *at = value; }
 inline void __syncthreads() { emulator::block_barrier(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::exchange(mask, 0, emulator::lane()); }
 inline unsigned __activemask() { return emulator::active_lanes(); }
