@@ -8,11 +8,11 @@ import numpy as np
 import reference
 import relay_aid
 import tvm
-from tvm import relay, te
+from tvm import relay
 from tvm.contrib.graph_executor import GraphModule
 
 from tvm_softmax.relay.ansor import relay_module
-from tvm_softmax.relay.graph import DenseCall, read
+from tvm_softmax.relay.calls import DenseCall
 from tvm_softmax.relay.schedules import log, with_plan
 from tvm_softmax.support.dtypes import numpy_dtype
 
@@ -84,19 +84,19 @@ def run_model(model, inputs, opt_level=3, params=None, config=None, execute=True
     return _ran(map(executor.get_output, range(count)), calls, records)
 
 
-def run_schedule(make_schedule, inputs, out):
-    """`inputs` is a list of (placeholder, array)."""
+def run_schedule(make_schedule, inputs, *outs):
+    """`inputs` is a list of (placeholder, array), or of (variable, number)."""
     with logged() as records, tvm.target.Target(TARGET):
-        schedule = make_schedule(out)
-    module = tvm.build(schedule, [*(tensor for tensor, _ in inputs), out], TARGET)
-    result = tvm.nd.empty([int(n) for n in out.shape], out.dtype, tvm.cuda())
+        schedule = make_schedule(outs if outs[1:] else outs[0])
+    module = tvm.build(schedule, [*(tensor for tensor, _ in inputs), *outs], TARGET)
+    results = [tvm.nd.empty([int(n) for n in out.shape], out.dtype, tvm.cuda()) for out in outs]
     with relay_aid.recording() as calls:
-        module(*(_on_device(array) for _, array in inputs), result)
-    return _ran([result], calls, records)
+        module(*(_on_device(x) if isinstance(x, np.ndarray) else x for _, x in inputs), *results)
+    return _ran(results, calls, records)
 
 
 def assert_right(op, x, result, axes):
-    assert result.dtype == x.dtype
+    assert result.dtype.kind == "i" if op.startswith("arg") else result.dtype == x.dtype
     assert reference.check(op, {"x": x}, result, axes) <= 1
 
 
@@ -109,8 +109,7 @@ def check_op(op, x, axes, **options):
 
 def check_plan(problem, plan, x=None):
     x = random(problem.shape, problem.dtype) if x is None else x
-    tensor = te.placeholder(problem.shape, problem.dtype, "x")
-    out = problem.define(tensor)
-    ran = run_schedule(lambda out: with_plan(read([out], problem.op), plan), [(tensor, x)], out)
+    graph, (tensor, out) = problem.traced()
+    ran = run_schedule(lambda _: with_plan(graph, plan), [(tensor, x)], out)
     assert_right(problem.op, x, ran.output, problem.axes)
     return ran

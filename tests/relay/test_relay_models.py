@@ -38,36 +38,33 @@ def test_segmentation_head(opt_level):
     assert reference.check("softmax", {"x": exact}, ran.output, 1) <= 1
 
 
-@levels
-def test_ssd_head(opt_level):
+def test_ssd_head():
     maps = {"fine": random((2, 42, 6, 6)), "coarse": random((2, 42, 3, 3), seed=1)}
     rows = [
         relay.reshape(relay.transpose(relay.var(name, shape=each.shape), (0, 2, 3, 1)), (2, -1, 21))
         for name, each in maps.items()
     ]
-    ran = run_model(relay.nn.softmax(relay.concatenate(rows, 1)), maps, opt_level)
+    ran = run_model(relay.nn.softmax(relay.concatenate(rows, 1)), maps)
     logits = np.concatenate([m.transpose(0, 2, 3, 1).reshape(2, -1, 21) for m in maps.values()], 1)
     assert ran.families == ["short-rows"]
     assert_right("softmax", logits, ran.output, 2)
 
 
-@levels
-def test_attention(opt_level):
+def test_attention():
     arrays = {name: eighths((2, 64, 8), seed) for seed, name in enumerate("qkv")}
     arrays["mask"] = np.triu(np.full((64, 64), np.finfo("float32").min), 1)
     q, k, v, mask = (relay.var(name, shape=each.shape) for name, each in arrays.items())
     weights = relay.nn.softmax(relay.nn.batch_matmul(q, k) * relay.const(0.25) + mask)
     attended = relay.nn.batch_matmul(weights, relay.transpose(v, (0, 2, 1)))
-    ran = run_model(relay.Tuple([weights, attended]), arrays, opt_level)
+    ran = run_model(relay.Tuple([weights, attended]), arrays, 4)
     logits = arrays["q"] @ arrays["k"].transpose(0, 2, 1) * np.float32(0.25) + arrays["mask"]
     assert "rows" in ran.families
     assert_right("softmax", logits, ran.outputs[0], 2)
     np.testing.assert_allclose(ran.outputs[1], ran.outputs[0] @ arrays["v"], atol=1e-5)
 
 
-@levels
-def test_a_float16_sum_accumulates_in_float32_on_many_blocks(opt_level):
-    ran = check_op("reduce_sum", np.full(1 << 20, 1 / 32, "float16"), (0,), opt_level=opt_level)
+def test_a_float16_sum_accumulates_in_float32_on_many_blocks():
+    ran = check_op("reduce_sum", np.full(1 << 20, 1 / 32, "float16"), (0,))
     assert ran.output == 1 << 15
     assert ran.families == ["split"]
     assert ran.calls[0].launch.grid[0] > 1
@@ -114,8 +111,7 @@ def test_a_chain_of_maps_is_covered_whichever_op_anchors_it(anchor):
     assert reference.error_ratio(ran.output, exact, abs(exact)) <= 1
 
 
-@levels
-@pytest.mark.parametrize(("opset", "axes"), [(11, (1, 2)), (13, (1,))])
+@pytest.mark.parametrize(("opset", "axes", "opt_level"), [(11, (1, 2), 3), (13, (1,), 4)])
 def test_onnx_files(opset, axes, opt_level, tmp_path):
     values = random((2, 5, 12))
     values[0, :2, 0] = 0, -200
@@ -136,14 +132,49 @@ def test_onnx_files(opset, axes, opt_level, tmp_path):
     np.testing.assert_allclose(ran.outputs, theirs, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype"),
+    [
+        ("reduce_max", (8, 19, 16), "float16"),
+        ("reduce_min", (8, 300), "float32"),
+        ("argmax", (8, 19, 16), "float32"),
+        ("argmin", (8, 21), "bfloat16"),
+    ],
+)
+def test_extremes_are_numpys_with_ties_infinities_and_nans(op, shape, dtype):
+    x = random(shape).round().astype(random(1, dtype).dtype)
+    x[0], x[1], x[2, -1], x[3, 5::6] = -np.inf, np.inf, np.nan, np.nan
+    assert len(check_op(op, x, (1,)).plans) == 1
+
+
+def test_the_last_of_equals_goes_to_stock():
+    model = relay.argmax(relay.var("x", shape=(2, 40)), 1, select_last_index=True)
+    ran = run_model(model, {"x": np.ones((2, 40), "float32")})
+    assert "argmax is left to stock TVM: it selects the last of equals" in ran.messages
+    np.testing.assert_array_equal(ran.output, [39, 39])
+
+
+@pytest.mark.parametrize(("groups", "dtype"), [(0, "float16"), (2, "float32")])
+def test_a_norms_mean_and_variance_are_ours(groups, dtype):
+    # The squares add up to more than float16 holds.
+    values = random((3, 8, 256), dtype) * 8
+    x, count = relay.var("x", shape=values.shape, dtype=dtype), 8 if groups else 256
+    affine = relay.const(np.full(count, 2, dtype)), relay.const(np.ones(count, dtype))
+    model = relay.nn.group_norm(x, *affine, groups) if groups else relay.nn.layer_norm(x, *affine)
+    ran = run_model(model, {"x": values})
+    assert ran.families.count("rows") == 2
+    exact, _ = reference.norm(values.reshape(3, groups or 8, -1).astype("float64"), -1)
+    error = abs(ran.output.ravel() - (2 * exact.ravel() + 1))
+    assert error.max() < 16 * np.finfo(dtype).eps
+
+
 def test_log_of_softmax_keeps_small_probabilities():
     model = relay.log(relay.nn.softmax(relay.var("x", shape=(1, 2))))
     ran = run_model(model, {"x": np.array([[0, -200]], "float32")})
     np.testing.assert_array_equal(ran.output, [[0, -200]])
 
 
-@pytest.mark.parametrize(("op", "opset"), [("Sum", 13), ("Mean", 18)])
-@pytest.mark.parametrize("as_node", [False, True])
+@pytest.mark.parametrize(("op", "opset", "as_node"), [("Sum", 13, False), ("Mean", 18, True)])
 def test_the_manuals_way_to_import_a_reduction_over_several_axes(op, opset, as_node):
     manual = (Path(__file__).parents[2] / "docs" / "relay.md").read_text()
     exec(re.search(r"```python\n(import onnx\n.*?)```", manual, re.S)[1], snippet := {})

@@ -15,7 +15,7 @@ import tvm_softmax as ts
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.cuda import toolkit
 from tvm_softmax.relay.ansor import relay_module
-from tvm_softmax.relay.graph import DenseCall
+from tvm_softmax.relay.calls import DenseCall
 
 
 def launches_of(name):
@@ -54,7 +54,7 @@ def test_undoing_puts_back_the_very_same_strategies():
     with ts.relay.override():
         with ts.relay.override():
             pass
-        assert {"nn.softmax", "nn.fast_softmax", "sum", "mean", "tanh", "add"} <= changed()
+        assert {"nn.softmax", "nn.fast_softmax", "sum", "argmax", "tanh", "add"} <= changed()
         assert "nn.conv2d" not in changed()
     assert not changed()
     ts.relay.unregister()
@@ -113,6 +113,19 @@ def test_a_float16_map_goes_to_stock_only_if_its_vectors_are_wider(shape, famili
 @pytest.mark.usefixtures("overridden")
 def test_an_axis_of_one_element_goes_to_stock():
     assert "its axis has one element" in check_op("softmax", random((2, 1, 70)), (1,)).messages
+
+
+@pytest.mark.usefixtures("overridden")
+def test_the_sum_of_a_scalar_goes_to_stock():
+    ran = run_model(relay.sum(relay.var("x", shape=())), {"x": np.array(2, "float32")})
+    assert (ran.output, "at most one element" in ran.messages) == (2, True)
+
+
+@pytest.mark.usefixtures("overridden")
+def test_an_empty_list_of_axes_means_all():
+    model = relay.op._make.max(relay.var("x", shape=(3, 40)), [], False, False)
+    ran = run_model(model, {"x": (values := random((3, 40)))})
+    assert (ran.output, len(ran.plans)) == (values.max(), 1)
 
 
 @pytest.mark.usefixtures("overridden")

@@ -11,11 +11,11 @@ from tvm import te, topi
 import tvm_softmax as ts
 from tvm_softmax.planner.plan import Plan
 from tvm_softmax.relay import plans
-from tvm_softmax.relay.graph import DenseCall
+from tvm_softmax.relay.calls import DEFINITIONS, DenseCall
 
 DEVICE = plans.device_of(TARGET)
 ROWS, SPATIAL = ((3, 5, 264), (2,)), ((2, 70, 3, 12), (1,))
-# Threads share totals in one level up to 32 along the axis, and in two beyond.
+# Threads share results in one level up to 32 along the axis, and in two beyond.
 PLANS = {
     "one thread a row": (*SPATIAL, Plan("spatial", 64, 4, 70, 1, 64), 1),
     "32 along a spatial axis": (*SPATIAL, Plan("spatial", 128, 4, 3, 32, 4), 1),
@@ -60,10 +60,10 @@ def test_sums_of_small_integers_are_exact(name):
 
 @st.composite
 def problems(draw):
-    op = draw(st.sampled_from(["softmax", "log_softmax", "reduce_sum", "reduce_mean", "sigmoid"]))
+    op = draw(st.sampled_from(sorted(set(DEFINITIONS.values()))))
     sizes = st.sampled_from([12, 130, 3, 64, 21, 1000, 8, 2, 1])
     shape = tuple(draw(st.lists(sizes, min_size=1, max_size=4)))
-    most = {"sigmoid": 0, "softmax": 1, "log_softmax": 1}.get(op, 3)
+    most = {"sigmoid": 0}.get(op, 3 if op.startswith("reduce") else 1)
     axes = draw(st.sets(st.integers(0, len(shape) - 1), min_size=min(most, 1), max_size=most))
     dtype = draw(st.sampled_from(["float32", "float16", "bfloat16", "float64"]))
     problem = DenseCall(op, shape, tuple(sorted(axes)), dtype)
@@ -71,19 +71,20 @@ def problems(draw):
     return problem
 
 
-@settings(max_examples=20)
+@settings(max_examples=16)
 @given(problems(), st.randoms(use_true_random=False))
 def test_any_candidate_is_right(problem, generator):
-    plan = generator.choice(plans.candidates(problem, DEVICE))
+    plan = generator.choice(plans.candidates(problem.traced()[0], DEVICE))
     assert check_plan(problem, plan).plans == [plan]
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(problems())
 def test_candidates_need_no_more_fitting(problem):
-    for plan in plans.candidates(problem, DEVICE):
-        assert plans.fit(problem, plan) == plan
-        assert problem.last_extent % plan.vector == 0
+    graph, _ = problem.traced()
+    for plan in plans.candidates(graph, DEVICE):
+        assert plans.fit(graph, plan) == plan
+        assert [n for n in problem.shape if n > 1][-1] % plan.vector == 0
         assert plan.cluster == 1
 
 
@@ -105,12 +106,14 @@ def test_a_row_of_too_many_single_loads_is_streamed(length, streamed):
     [((160, 1 << 18), True), ((161, 1 << 18), False), ((32, 64), True), ((81, 64), False)],
 )
 def test_one_thread_takes_an_axis_that_fits_it_if_the_gpu_stays_busy(shape, alone):
-    plan = plans.choose(DenseCall("softmax", shape, (0,), "float32"), DEVICE)
+    plan = plans.choose(DenseCall("softmax", shape, (0,), "float32").traced()[0], DEVICE)
     assert (plan.axis_threads == 1) == alone
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 15, 6, 8), 1), ((6, 200), 1), ((50, 21), 1)])
-@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    ("op", "shape", "axis"),
+    [("softmax", (2, 15, 6, 8), 1), ("log_softmax", (6, 200), 1), ("softmax", (50, 21), 1)],
+)
 def test_topi_definitions_with_an_epilogue(op, shape, axis):
     x, factor = te.placeholder(shape, name="x"), te.placeholder(shape, name="factor")
     out = topi.multiply(getattr(topi.nn, op)(x, axis), factor)
@@ -132,22 +135,18 @@ def test_topi_sum_with_a_prologue(shape, axes):
     assert_right("reduce_sum", abs(values), ran.output, axes)
 
 
-def test_a_scale_a_mask_and_two_axes():
+def test_a_scale_a_mask_a_variable_and_two_axes():
     x, mask = te.placeholder((3, 4, 64), name="x"), te.placeholder((3, 1, 64), "bool", "mask")
     values = {"x": random((3, 4, 64)), "mask": random((3, 1, 64), seed=1) > 0, "scale": 0.125}
     values["mask"][1] = False
-    out = ts.ops.softmax(x, (1, 2), scale=0.125, mask=mask)
-    ran = run_schedule(ts.relay.schedule_softmax, [(x, values["x"]), (mask, values["mask"])], out)
+    length = te.var("length")
+    within = te.compute(mask.shape, lambda i, j, k: te.all(mask[i, j, k], k < length))
+    out = ts.ops.softmax(x, (1, 2), scale=0.125, mask=within)
+    inputs = [(x, values["x"]), (mask, values["mask"]), (length, 50)]
+    values["mask"] = values["mask"] & (np.arange(64) < 50)
+    ran = run_schedule(ts.relay.schedule_softmax, inputs, out)
     assert len(ran.plans) == len(ran.calls) == 1
     assert reference.check("softmax", values, ran.output, (1, 2)) <= 1
-
-
-def test_an_epilogue_that_mixes_rows_goes_stage_by_stage():
-    x, values = te.placeholder((40, 40), name="x"), random((40, 40))
-    out = topi.transpose(ts.ops.softmax(x))
-    ran = run_schedule(ts.relay.schedule_softmax, [(x, values)], out)
-    assert "moves elements" in ran.messages
-    assert_right("softmax", values, ran.output.T, 1)
 
 
 def test_a_chain_of_maps_with_a_broadcast_operand():

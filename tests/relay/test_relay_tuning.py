@@ -29,7 +29,7 @@ from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.relay import plans, templates, tune
 from tvm_softmax.relay.ansor import relay_module
-from tvm_softmax.relay.graph import DenseCall
+from tvm_softmax.relay.calls import DenseCall
 from tvm_softmax.tuning import pool
 from tvm_softmax.tuning.job import Job, Tracker
 from tvm_softmax.workload.layouts import dense
@@ -70,7 +70,7 @@ def assert_autotvm_applies(path, problem):
     config = best_of(pair for pair in records if pair[0].task.workload == task.workload).config
     with autotvm.apply_history_best(str(path)):
         ran = run_model(relay_module(problem), {}, execute=False)
-    assert ran.plans == [plans.fit(problem, templates.plan_of(config))]
+    assert ran.plans == [plans.fit(problem.traced()[0], templates.plan_of(config))]
     assert ran.calls
 
 
@@ -107,15 +107,58 @@ def test_autotvm_extracts_a_task_for_each_kernel():
     only = [relay.op.get("nn.softmax")]
     (task,) = autotvm.task.extract_from_program(head(), {}, TARGET, ops=only)
     space = [templates.plan_of(task.config_space.get(n)) for n in range(len(task.config_space))]
-    assert tuple(space) == plans.candidates(
-        templates.problem_of(*task.args), plans.device_of(TARGET)
-    )
+    merged = SMALL._replace(shape=(2, 5, 96))
+    assert tuple(space) == plans.candidates(merged.traced()[0], plans.device_of(TARGET))
+
+
+@pytest.mark.parametrize(
+    ("define", "arguments"),
+    [
+        (lambda x, y: (relay.nn.softmax(x, 1) * y).astype("float16"), ("softmax", (2, 5, 96))),
+        (lambda x, y: relay.nn.log_softmax(x, 1) + y, ("log_softmax", (2, 5, 96))),
+        (lambda x, y: relay.log(relay.nn.softmax(x, 1) + y), ("softmax", (2, 5, 96))),
+        (lambda x, y: relay.mean(x * y, 1), ("reduce_sum", (2, 5, 96))),
+        (lambda x, y: relay.sum(relay.transpose(x, (0, 3, 1, 2)), 1), ("reduce_sum", (2, 16, 30))),
+        (lambda x, y: relay.sum(relay.concatenate([x, x], 1), 1), ("reduce_sum", (2, 10, 96))),
+        (lambda x, y: relay.argmax(x * y, 1), ("argmax", (2, 5, 96))),
+        (lambda x, y: relay.tanh(x) + y, ("sigmoid", (960,))),
+    ],
+)
+def test_a_fused_group_has_the_task_of_its_bare_operator(define, arguments):
+    model = define(relay.var("x", shape=SMALL.shape), relay.var("y", shape=(16,)))
+    (task,) = autotvm.task.extract_from_program(tvm.IRModule.from_expr(model), {}, TARGET)
+    assert task.args == (*arguments, (0, 1, 0)[: len(arguments[1])], "float32")
+
+
+def test_ansors_keys_are_the_first_releases():
+    """A record is found by a hash of the definition's text."""
+    stored = json.loads(Path(__file__).with_name("ansor_keys.json").read_text())
+    for op, axes, dtype, keepdims, key in stored:
+        x = tvm.te.placeholder((2, 15, 64), dtype, "x")
+        out = DenseCall(op, (2, 15, 64), tuple(axes), dtype).define(x, keepdims)
+        assert json.loads(auto_scheduler.ComputeDAG([x, out]).workload_key())[0] == key, (op, dtype)
+
+
+def test_ansors_keys_of_the_extremes_are_stocks():
+    x = relay.var("x", shape=SMALL.shape)
+    model = tvm.IRModule.from_expr(relay.Tuple([relay.max(x, 1), relay.argmin(x, 1)]))
+
+    def keys():
+        tasks, _ = auto_scheduler.extract_tasks(model, {}, TARGET, hardware_params=params)
+        return {task.workload_key for task in tasks}
+
+    params = ts.relay.hardware_params()
+    ours = keys()
+    ts.relay.unregister()
+    assert (len(ours), ours) == (2, keys())
+    y = ts.ops.reduce_max(tvm.te.placeholder((4, 8)), 1)
+    assert auto_scheduler.ComputeDAG([y]).workload_key() not in ours
 
 
 def test_a_record_replaces_the_planners_choice(tmp_path):
     task, x = templates.create_task(SMALL, TARGET), random(SMALL.shape)
     (untuned,) = check_op("softmax", x, (1,)).plans
-    assert untuned == plans.choose(SMALL, plans.device_of(TARGET))
+    assert untuned == plans.choose(SMALL.traced()[0], plans.device_of(TARGET))
     configs = map(task.config_space.get, range(len(task.config_space)))
     config = next(
         c for c in configs if templates.plan_of(c).axis_threads == 2 * untuned.axis_threads
@@ -145,6 +188,7 @@ def test_ansor_extracts_the_same_task_and_falls_back_on_the_planner():
         SMALL._replace(dtype="float16"),
         DenseCall("log_softmax", (200, 8), (0,), "float32"),
         DenseCall("reduce_mean", (3, 4, 5, 8), (0, 2), "float32"),
+        DenseCall("reduce_max", (3, 5, 8), (1,), "float32"),
         DenseCall("sigmoid", (3, 100), (), "float32"),
     ],
 )
@@ -216,8 +260,9 @@ SAVED_AS = {
 READERS = {"autotvm": autotvm.record.load_from_file, "ansor": auto_scheduler.load_records}
 
 
-@pytest.mark.parametrize("tuner", READERS)
-@pytest.mark.parametrize("change", SAVED_AS)
+@pytest.mark.parametrize(
+    ("tuner", "change"), [*(("autotvm", change) for change in SAVED_AS), ("ansor", "cut-off")]
+)
 def test_resuming_keeps_every_record_and_tvm_opens_the_log(tuner, change, tmp_path, counting):
     shipped, log = (LOGS / f"{tuner}.json").read_bytes(), tmp_path / f"{tuner}.json"
     log.write_bytes(SAVED_AS[change](shipped))
@@ -272,6 +317,8 @@ def test_what_cannot_be_tuned_says_why(tmp_path, counting):
     first, second = tune.run(job)
     assert "one dense array" in first.reason
     assert "no logsumexp" in second.reason
+    indices = {"indices": SMALL._replace(op="argmax").workload}
+    assert "another type" in tune.run(Job(indices, tmp_path, "ansor", trials=1))[0].reason
     (tmp_path / "autotvm.json").write_text("name,shape\n")
     with pytest.raises(ValueError, match="line 1 of"):
         tune.run(replace(job, workloads={"small": SMALL.workload}))

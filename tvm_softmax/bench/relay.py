@@ -10,7 +10,7 @@ from tvm import relay
 
 from ..measure.machines import Launches
 from ..measure.timing import REPLAYS, Timer
-from ..relay import ansor, graph, launches, override, plans
+from ..relay import ansor, calls, launches, override, plans
 from .buffers import Buffers
 from .cases import REFERENCE, BenchCase
 from .results import Results
@@ -18,11 +18,11 @@ from .run import measure_case, versions
 
 
 def program_of(case: BenchCase, arch: str, overridden: bool) -> Any:
-    problem = graph.DenseCall(case.op, case.shape, case.axis, case.dtype)
+    problem = calls.DenseCall(case.op, case.shape, case.axis, case.dtype)
     model, target = ansor.relay_module(problem), f"cuda -arch={arch}"
     with override() if overridden else nullcontext():
         built = launches.launches_of(lambda: relay.build(model, target).get_lib())
-    return Launches(**built, plan=plans.choose(problem, plans.device_of(arch)))
+    return Launches(**built, plan=plans.choose(problem.traced()[0], plans.device_of(arch)))
 
 
 def _time_stock(timer: Timer, buffers: Buffers) -> float:

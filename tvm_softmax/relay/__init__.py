@@ -9,19 +9,16 @@ require_relay("tvm_softmax.relay")
 
 from .ansor import hardware_params, search_task, sketch_rule  # noqa: E402
 from .precision import mixed_precision  # noqa: E402
-from .schedules import (  # noqa: E402
-    schedule_elementwise,
-    schedule_log_softmax,
-    schedule_reduce,
-    schedule_softmax,
-)
+from .schedules import schedule  # noqa: E402
 from .strategy import override, register, unregister  # noqa: E402
 
+schedule_softmax = schedule_log_softmax = schedule_reduce = schedule_elementwise = schedule
 __all__ = [
     "hardware_params",
     "mixed_precision",
     "override",
     "register",
+    "schedule",
     "schedule_elementwise",
     "schedule_log_softmax",
     "schedule_reduce",

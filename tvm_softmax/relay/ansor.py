@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import tvm
@@ -12,19 +12,12 @@ from tvm.auto_scheduler.loop_state import State
 
 from ..api.operators import describe, inputs_of
 from ..api.parsing import parse_op
-from ..support.dtypes import ITEMSIZE, parse_dtype
+from ..support.dtypes import parse_dtype
 from ..workload.layouts import VECTOR_BYTES
-from .graph import Declined, DenseCall, Graph, is_total, read, stages
-from .layout import readers_of
+from .calls import DEFINITIONS, DenseCall
+from .graph import Declined, Graph, read
 from .strategy import override
 
-_RELAY_OPS = {
-    "softmax": lambda x, axes: relay.nn.softmax(x, *axes),
-    "log_softmax": lambda x, axes: relay.nn.log_softmax(x, *axes),
-    "reduce_sum": lambda x, axes: relay.sum(x, list(axes)),
-    "reduce_mean": lambda x, axes: relay.mean(x, list(axes)),
-    "sigmoid": lambda x, _: relay.sigmoid(x),
-}
 _THREADS = (64, 128, 256)
 _MOST_LANES = 4
 _MOST_HELD = 160
@@ -46,17 +39,18 @@ def hardware_params() -> Any:
 
 def relay_module(problem: DenseCall) -> Any:
     """A Relay model of that one operator."""
-    if problem.op not in _RELAY_OPS:
-        raise Declined(f"Relay has no {problem.op} to override")
-    if problem.op.endswith("softmax") and len(problem.axes) > 1:
+    kind, names = problem.workload.kind, {op: name for name, op in reversed(DEFINITIONS.items())}
+    # Relay normalises along one axis, and reduces along a list of them.
+    if kind == "normalize" and len(problem.axes) > 1:
         problem = DenseCall.of(problem.workload)
     x = relay.var("x", shape=problem.shape, dtype=problem.dtype)
-    return tvm.IRModule.from_expr(_RELAY_OPS[problem.op](x, problem.axes))
+    axes: Any = [list(problem.axes)] if kind == "reduce" else problem.axes
+    return tvm.IRModule.from_expr(attrgetter(names[problem.op])(relay)(x, *axes))
 
 
 def task_for(problem: DenseCall, target: Any) -> Any:
     """Extracted from a model, so that its key is the one that `relay.build` looks up."""
-    problem.check()
+    problem.traced()
     with override():
         options = {"hardware_params": hardware_params(), "include_simple_tasks": True}
         (task,), _ = auto_scheduler.extract_tasks(relay_module(problem), {}, target, **options)
@@ -66,9 +60,8 @@ def task_for(problem: DenseCall, target: Any) -> Any:
 def search_task(
     op: str, shape: tuple[int, ...], target: Any, *, axis: Any = -1, dtype: Any = "float32"
 ) -> Any:
-    """The `SearchTask` of "softmax", "log_softmax", "reduce_sum", "reduce_mean" or "sigmoid"."""
-    op = parse_op(op)
-    dtype = parse_dtype(dtype)
+    """The `SearchTask` of an operator that the override defines, by its name in `ops`."""
+    op, dtype = parse_op(op), parse_dtype(dtype)
     origin: Any = describe(op, inputs_of(op, tuple(shape), dtype), axis)[0].origin
     problem = DenseCall(op, origin[0], origin[1], dtype)
     try:
@@ -78,13 +71,12 @@ def search_task(
 
 
 def _spatial_graph(task: Any) -> Graph | None:
-    outs = [task.compute_dag.ops[-1].output(0)]
-    totals = sum(map(is_total, stages(outs)))
     try:
-        graph = read(outs, {0: "sigmoid", 1: "reduce_sum"}.get(totals, "softmax"))
+        graph = read([task.compute_dag.ops[-1].output(0)])
     except Declined:
         return None
-    return graph if graph.problem.workload.is_spatial or not totals else None
+    is_plain = all(each.op.num_outputs == 1 for each in (graph.output, *graph.reductions))
+    return graph if is_plain and not graph.workload.reduced[-1] else None
 
 
 def _moving(iterators: Any, shape: Any) -> list[Any]:
@@ -93,12 +85,11 @@ def _moving(iterators: Any, shape: Any) -> list[Any]:
 
 def _sketch(state: Any, graph: Graph, threads: int, vector: int) -> Any:
     """Each thread takes `vector` neighbouring positions, and the whole axis at each."""
-    output, problem = graph.output, graph.problem
-    normalizes, length = problem.workload.kind == "normalize", int(problem.workload.length)  # type: ignore[arg-type]
+    output, length = graph.output, int(graph.workload.length)  # type: ignore[arg-type]
     holds = length * vector <= _MOST_HELD
     result = state.cache_write(output, "local")
-    bodies: Mapping[Any, Any] = {**{total: total for total in graph.totals}, output: result}
-    arrays = readers_of(bodies) if holds else {}
+    bodies: dict[Any, Any] = {**{each: each for each in graph.reductions}, output: result}
+    arrays = graph.readers(bodies) if holds else {}
     loads = [(state.cache_read(array, "local", by), array) for array, by in arrays.items()]
     for tensor in graph.inlined:
         state.compute_inline(tensor)
@@ -107,7 +98,7 @@ def _sketch(state: Any, graph: Graph, threads: int, vector: int) -> Any:
     loops = list(state[output].iters)
     last = max(n for n, extent in enumerate(output.shape) if int(extent) > 1)
     lanes = loops.pop(last + 1)
-    reduced = [n for n in problem.axes if normalizes and n < last]
+    reduced = [n for n in graph.axes if n < last]
     kept = [loop for n, loop in enumerate(loops) if n not in reduced]
     along = [loops[n] for n in reduced]
     state.reorder(output, [*kept, *along, lanes])
@@ -120,12 +111,13 @@ def _sketch(state: Any, graph: Graph, threads: int, vector: int) -> Any:
     state.vectorize(output, lanes)
 
     state.compute_at(result, output, [thread, *along][-1])
-    for total in reversed([total for total in graph.totals if total is not output]):
-        state.compute_at(total, output, thread)
+    reductions = [each for each in graph.reductions if each is not output]
+    for reduction in reversed(reductions):
+        state.compute_at(reduction, output, thread)
     for load, array in loads:
         state.compute_at(load, output, thread)
         state.vectorize(load, _moving(state[load].iters, array.shape)[-1])
-    for stage in (result, *(t for t in graph.totals if t is not output), *dict(loads)):
+    for stage in (result, *reductions, *dict(loads)):
         for loop in list(state[stage].iters) if holds else ():
             if loop.annotation == 0:
                 state.unroll(stage, loop)
@@ -143,8 +135,8 @@ def sketch_rule() -> Any:
     def sketches(policy: Any, state: Any, _: int) -> list[list[Any]]:
         graph, dag = _spatial_graph(policy.search_task), policy.search_task.compute_dag
         assert graph
-        widest = min(_MOST_LANES, VECTOR_BYTES // ITEMSIZE[graph.problem.dtype])
-        vectors = [n for n in (1, 2, 4) if n <= widest and graph.problem.last_extent % n == 0]
+        widest = min(_MOST_LANES, VECTOR_BYTES // graph.workload.lead.itemsize)
+        vectors = [n for n in (1, 2, 4) if n <= widest and graph.last_extent % n == 0]
         choices = itertools.product(_THREADS, vectors)
         return [[_sketch(State(state, dag), graph, *choice), -1] for choice in choices]
 

@@ -1,232 +1,204 @@
-"""Reads a fused TE graph: which workload it is, and which inputs can be loaded as vectors."""
+"""A TE graph's workload, from the shared reader, and the stages that a schedule has to place."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm import te, tir
 
-from .. import ops
-from ..api.operators import describe, options_of
-from ..ops.stages import WIDENED_FROM
+from ..ops.reader import read_tensors
+from ..ops.stages import WIDENED_FROM, Tensor, known
 from ..planner.plan import index_dtype
 from ..support.dtypes import FLOATS
-from ..workload.layouts import dense
+from ..workload.describing import describe
+from ..workload.expressions import NotRowWiseError
+from ..workload.layouts import NUMBER, dense
 from ..workload.workload import Workload
-
-Tensor = Any
 
 
 class Declined(Exception):
     """The reason why something is left to another schedule."""
 
 
-class DenseCall(NamedTuple):
-    """One operator on one dense array. A chain of maps counts as a sigmoid."""
-
-    op: str
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-    dtype: str
-
-    @classmethod
-    def of(cls, workload: Workload) -> DenseCall:
-        """The problem of lowest rank that has this workload."""
-        shape: Any = workload.extents
-        return cls(workload.name, shape, tuple(workload.reduced_dims), workload.lead.dtype)
-
-    @property
-    @lru_cache(maxsize=256)  # noqa: B019
-    def workload(self) -> Workload:
-        return describe(self.op, {"x": dense(self.shape, self.dtype)}, self.axes)[0]
-
-    @property
-    def last_extent(self) -> int:
-        return next((extent for extent in reversed(self.shape) if extent > 1), 1)
-
-    def define(self, x: Tensor, keepdims: bool = False) -> Tensor:
-        """Where it matters, `x` is widened in a stage of its own, which registers then hold.
-
-        TVM 0.19 converts the bits of a plain bfloat16 copy as an integer. And if each pass widened
-        float16 for itself, the compiler would compute every exponential twice.
-        """
-        held = self.workload.is_spatial and self.workload.kind == "normalize"
-        widen = self.dtype == "bfloat16" or (self.dtype == "float16" and held)
-        given = {"axis": self.axes, "keepdims": keepdims}
-        options = {name: value for name, value in given.items() if name in options_of(self.op)}
-        return getattr(ops, self.op)(_widened(x) if widen else x, **options)
-
-    def check(self) -> None:
-        if self.dtype not in FLOATS:
-            raise Declined(f"{self.dtype} is not a floating-point type")
-        if math.prod(self.shape) <= 1:
-            raise Declined("it has at most one element")
-        if self.op != "sigmoid" and self.workload.length == 1:
-            raise Declined("its axis has one element")
-        if index_dtype(self.workload) != "int32":
-            raise Declined("it needs 64-bit indices")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
-    problem: DenseCall
+    workload: Workload
     output: Tensor
-    # The reductions, each after those that it reads.
-    totals: list[Tensor]
+    # The dimensions of the output that run along a row.
+    axes: tuple[int, ...]
+    # The extent of the loop that vectors lie along.
+    last_extent: int
+    # Each after those that it reads.
+    reductions: list[Tensor]
     # Every other stage but the output.
     inlined: list[Tensor]
+    # By operation: each (array, reader) that it or a stage inlined into it can load as vectors.
+    streams: Mapping[Any, list[Any]]
+
+    def readers(self, passes: Mapping[Tensor, Tensor], but: Sequence[Tensor] = ()) -> Any:
+        """For each array, the stages through which `passes` read it, except those of `but`.
+
+        `passes` maps a stage of the graph to the one that has taken over its body.
+        """
+        shared = {pair for root in but for pair in self.streams[root.op]}
+        readers: dict[Tensor, Any] = {}
+        for array, reader in dict.fromkeys(p for root in passes for p in self.streams[root.op]):
+            if (array, reader) not in shared:
+                readers.setdefault(array, []).append(passes.get(reader, reader))
+        return readers
 
 
 def static_shape(tensor: Tensor) -> tuple[int, ...]:
-    if not all(isinstance(extent, tir.IntImm) for extent in tensor.shape):
+    if None in (shape := known(tensor.shape)):
         raise Declined("its shape is dynamic")
-    return tuple(int(extent) for extent in tensor.shape)
+    return shape
 
 
 def stages(outs: Sequence[Tensor]) -> list[Tensor]:
     """The computed tensors behind `outs`, each after those that it reads."""
-    found: dict[Any, Tensor] = {}
-
-    def visit(tensor: Tensor) -> None:
-        if tensor.op not in found and not isinstance(tensor.op, te.PlaceholderOp):
-            for each in tensor.op.input_tensors:
-                visit(each)
-            found[tensor.op] = tensor
-
-    for out in outs:
-        visit(out)
-    return list(found.values())
+    given = {out.op: out for out in reversed(outs)}
+    ops = (stage.op for stage in te.create_schedule([out.op for out in outs]).stages)
+    return [given.get(op, op.output(0)) for op in ops if not isinstance(op, te.PlaceholderOp)]
 
 
-def is_total(tensor: Tensor) -> bool:
+def is_reduction(tensor: Tensor) -> bool:
     return isinstance(tensor.op, te.ComputeOp) and len(tensor.op.reduce_axis) > 0
 
 
-def _widened(x: Tensor) -> Tensor:
-    return te.compute(
-        x.shape, lambda *i: x(*i).astype("float32"), "widened", attrs={WIDENED_FROM: str(x.dtype)}
-    )
+def moving(loops: Sequence[Any]) -> list[Any]:
+    return [loop for loop in loops if int(loop.dom.extent) > 1]
 
 
-def _is_widened(tensor: Tensor) -> bool:
-    return isinstance(tensor.op, te.ComputeOp) and WIDENED_FROM in tensor.op.attrs
+def _extents(loops: Sequence[Any]) -> list[int]:
+    return [int(loop.dom.extent) for loop in moving(loops)]
 
 
-def _loads(tensor: Tensor) -> list[Any]:
+def nodes_in(kind: type, *bodies: Any) -> list[Any]:
     nodes: list[Any] = []
-    tir.stmt_functor.post_order_visit(tensor.op.body[0], nodes.append)
-    return [node for node in nodes if isinstance(node, tir.ProducerLoad)]
+    for body in bodies:
+        tir.stmt_functor.post_order_visit(body, nodes.append)
+    return [node for node in nodes if isinstance(node, kind)]
 
 
-def _moving(axes: Sequence[Any]) -> list[Any]:
-    return [axis.var for axis in axes if int(axis.dom.extent) > 1]
-
-
-def _indices(load: Any) -> list[Any]:
+def _walk(load: Any, tensor: Tensor) -> list[int] | None:
+    """Which of `tensor`'s loops index the load. None unless they do so plainly and in order."""
+    place = {a.var: n for n, a in enumerate(moving([*tensor.op.axis, *tensor.op.reduce_axis]))}
     pairs = zip(load.indices, static_shape(load.producer), strict=True)
-    return [index for index, extent in pairs if extent > 1]
+    walk = [place.get(index, -1) for index, extent in pairs if extent > 1]
+    kept = len(moving(tensor.op.axis))
+    return walk if -1 not in walk and sorted(walk, key=kept.__le__) == sorted({*walk}) else None
 
 
-def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(lambda a, b: a.same_as(b), first, second))
-
-
-def _is_among(index: Any, variables: Sequence[Any]) -> bool:
-    return any(index.same_as(variable) for variable in variables)
-
-
-def _source(total: Tensor) -> tuple[Any, tuple[int, ...]]:
-    """The load that a reduction runs over, and the axes of it that are reduced."""
-    kept, reduced = _moving(total.op.axis), _moving(total.op.reduce_axis)
-    for load in _loads(total):
-        along = [index for index in _indices(load) if _is_among(index, reduced)]
-        across = [index for index in _indices(load) if not _is_among(index, reduced)]
-        if _same(along, reduced) and _same(across, kept):
-            return load, tuple(n for n, i in enumerate(load.indices) if _is_among(i, reduced))
-    raise Declined(f"{total.op.name} does not reduce whole axes of one array")
-
-
-def _pointwise_inputs(tensor: Tensor) -> list[Tensor]:
-    """The inputs that are read only at the element which the stage is working on."""
-    own = _indices(_source(tensor)[0]) if is_total(tensor) else _moving(tensor.op.axis)
-    loads = _loads(tensor)
-    return [
-        each
-        for each in tensor.op.input_tensors
-        if own and all(_same(_indices(load), own) for load in loads if load.producer.op == each.op)
-    ]
-
-
-def streams(root: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The (array, stage that reads it) pairs which `root` walks through element by element."""
-    found = []
-    for each in _pointwise_inputs(root):
-        if _is_widened(each):
-            found.append((each, root))
-        elif isinstance(each.op, te.PlaceholderOp):
-            found += [(each, root)] if each.dtype in FLOATS and each.dtype != "bfloat16" else []
-        elif not is_total(each):
-            found += streams(each)
-    return list(dict.fromkeys(found))
-
-
-def _check_rows_stay_apart(graph: Graph, normalizes: bool) -> None:
-    """A total is kept by the threads of its row, so no other row may ask for it."""
-    shape, axes = graph.problem.shape, graph.problem.axes
-    dependent = {total.op for total in graph.totals}
-    for tensor in stages([graph.output]):
-        loads = [load for load in _loads(tensor) if load.producer.op in dependent]
-        if not loads:
-            continue
-        dependent.add(tensor.op)
-        own = row = _moving(tensor.op.axis)
-        if normalizes and not is_total(tensor):
-            if static_shape(tensor) != shape:
-                raise Declined(f"{tensor.op.name} changes the shape after the reduction")
-            row = _moving([axis for n, axis in enumerate(tensor.op.axis) if n not in axes])
-        elif is_total(tensor):
-            own = _indices(_source(tensor)[0])
-        for load in loads:
-            if not _same(_indices(load), row if is_total(load.producer) else own):
-                raise Declined(f"{tensor.op.name} moves elements after the reduction")
-
-
-def read(outs: Sequence[Tensor], op: str) -> Graph:
-    """The graph behind `outs`, whose anchor is `op`."""
-    if len(outs) != 1:
-        raise Declined("it has several outputs")
-    tensors = stages(outs)
-    if not tensors or any(
-        not isinstance(t.op, te.ComputeOp) or len(t.op.body) > 1 for t in tensors
-    ):
-        raise Declined("it is not made of plain te.compute stages")
+def _streams(tensors: Sequence[Tensor]) -> dict[Any, list[Any]]:
+    # Registers hold only a thread's own elements, so what feeds any other access stays in memory.
+    scattered, pointwise = set(), {}
+    for tensor in reversed(tensors):
+        loops = len(moving([*tensor.op.axis, *tensor.op.reduce_axis]))
+        is_own = loops and (is_reduction(tensor) or tensor.op not in scattered)
+        loads = nodes_in(tir.ProducerLoad, *tensor.op.body)
+        others = {x.producer.op for x in loads if not is_own or len(_walk(x, tensor) or ()) < loops}
+        pointwise[tensor.op] = [each for each in tensor.op.input_tensors if each.op not in others]
+        scattered |= others
+    found: dict[Any, list[Any]] = {}
     for tensor in tensors:
-        for each in (tensor, *tensor.op.input_tensors):
-            static_shape(each)
-    output, totals = outs[0], [tensor for tensor in tensors if is_total(tensor)]
-    if (op == "sigmoid") == bool(totals):
-        raise Declined("it has a reduction" if totals else "it has no reduction")
+        pairs = []
+        for each in pointwise[tensor.op]:
+            if isinstance(each.op, te.PlaceholderOp):
+                pairs += [(each, tensor)] * (each.dtype in FLOATS and each.dtype != "bfloat16")
+            elif WIDENED_FROM in each.op.attrs:
+                pairs.append((each, tensor))
+            elif not is_reduction(each):
+                pairs += found[each.op]
+        found[tensor.op] = list(dict.fromkeys(pairs))
+    return found
 
-    if totals:
-        sources = [_source(total) for total in totals]
-        if len({(static_shape(load.producer), axes) for load, axes in sources}) > 1:
-            raise Declined("its reductions run over different axes")
-        source, axes = sources[0][0].producer, sources[0][1]
-    else:
-        source, axes = output, ()
-    dtype = str((source.op.input_tensors[0] if _is_widened(source) else source).dtype)
-    problem = DenseCall(op, static_shape(source), axes, dtype)
-    if op.endswith("softmax") and axes:
-        between = range(axes[0], axes[-1] + 1)
-        if any(problem.shape[axis] > 1 and axis not in axes for axis in between):
-            raise Declined("its axes are not adjacent")
-        problem = problem._replace(axes=tuple(between))
-    problem.check()
-    inlined = [tensor for tensor in tensors[:-1] if not is_total(tensor)]
-    graph = Graph(problem, output, totals, inlined)
-    _check_rows_stay_apart(graph, problem.workload.kind == "normalize")
-    return graph
+
+def _reads_what_it_overwrote(reducer: Any) -> bool:
+    """TVM 0.19 updates several results in turn, so sharing a row would change what these give."""
+    reads = (set(nodes_in(tir.Var, result)) for result in reducer.result)
+    return any(own & {*reducer.lhs[:n]} for n, own in enumerate(reads))
+
+
+def _from_reductions_on(tensors: Sequence[Tensor]) -> set[Any]:
+    found: set[Any] = set()
+    for tensor in tensors:
+        if is_reduction(tensor) or any(each.op in found for each in tensor.op.input_tensors):
+            found.add(tensor.op)
+    return found
+
+
+def _moves(tensor: Tensor, among: Container[Any] | None = None) -> bool:
+    loads = nodes_in(tir.ProducerLoad, *tensor.op.body)
+    return any(_walk(x, tensor) is None for x in loads if among is None or x.producer.op in among)
+
+
+def _check_loops(tensors: Sequence[Tensor], kept: list[int], reduced: list[int]) -> None:
+    """The reader sees through reshapes and transposes. A schedule can only cut the loops that a
+    stage has, so from the reductions on they must be the graph's axes."""
+    dependent = _from_reductions_on(tensors)
+    for tensor, op in ((tensor, tensor.op) for tensor in tensors):
+        if _moves(tensor, dependent):
+            raise Declined(f"{op.name} moves elements after the reduction")
+        if is_reduction(tensor) and [*map(_extents, (op.axis, op.reduce_axis))] != [kept, reduced]:
+            raise Declined(f"{op.name} has other loops than the output and the other reductions")
+        if is_reduction(tensor) and _reads_what_it_overwrote(op.body[0].combiner):
+            raise Declined(f"{op.name} has a reducer that reads a result after updating it")
+
+
+def _described(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> tuple[Workload, Any]:
+    """The workload on dense arrays, and whether each axis of the output is reduced."""
+    computed = [tensor for tensor in tensors if isinstance(tensor.op, te.ComputeOp)]
+    # Threads follow the loops, so what is rearranged before the reductions counts as an array.
+    moved = {tensor.op for tensor in computed if _moves(tensor)} - _from_reductions_on(tensors)
+    read = [*(each for tensor in tensors for each in tensor.op.input_tensors), *outs]
+    sources = {x.op: x for x in read if isinstance(x.op, te.PlaceholderOp) or x.op in moved}
+    for op in (tensor.op for tensor in computed):
+        free = tir.analysis.undefined_vars(op.body[0], [axis.var for axis in op.axis])
+        sources |= zip(free, free, strict=True)
+    inputs = {f"input{n}": each for n, each in enumerate(sources.values())}
+    layouts = {
+        name: dense(static_shape(each), each.dtype) if isinstance(each, te.Tensor) else NUMBER
+        for name, each in inputs.items()
+    }
+    try:
+        reading, _ = read_tensors(inputs, outs)
+    except NotRowWiseError as reason:
+        raise Declined(reason) from None
+    return describe(reading, layouts)[0], reading.reduced
+
+
+def read(outs: Sequence[Tensor]) -> Graph:
+    """Raises `Declined` unless one of the families can hold the graph."""
+    output, tensors = outs[0], stages(outs)
+    for tensor in tensors:
+        static_shape(tensor)
+    reductions = [tensor for tensor in tensors if is_reduction(tensor)]
+    # What is reduced comes first, and so leads the workload.
+    workload, is_reduced = _described(stages([*reductions, *outs]), outs)
+    if any(out.op != output.op for out in outs):
+        raise Declined("its outputs are written by several stages")
+    inlined = [tensor for tensor in tensors[:-1] if not is_reduction(tensor)]
+    if not tensors or any(not isinstance(t.op, te.ComputeOp) or t.op.body[1:] for t in inlined):
+        raise Declined("it is not made of plain te.compute stages")
+    if workload.symbols:
+        raise Declined("its shape is dynamic")
+    if workload.rows * workload.length in (0, 1):
+        raise Declined("it has at most one element")
+    if index_dtype(workload) != "int32":
+        raise Declined("it needs 64-bit indices")
+    if reductions and workload.length == 1:
+        raise Declined("its axis has one element")
+
+    shape = {dim: extent for dim, extent in enumerate(static_shape(output)) if extent > 1}
+    normalizes = workload.kind == "normalize"
+    if normalizes and len(shape) != len(is_reduced):
+        raise Declined(f"{output.op.name} joins axes that the stages before it keep apart")
+    axes = tuple(itertools.compress(shape, is_reduced)) if normalizes else ()
+    kept = [extent for dim, extent in shape.items() if dim not in axes]
+    reduced = [shape[dim] for dim in axes] or _extents(reductions and reductions[0].op.reduce_axis)
+    _check_loops(tensors, kept, reduced)
+    last_extent = (reduced if workload.reduced[-1] else kept)[-1]
+    return Graph(workload, output, axes, last_extent, reductions, inlined, _streams(tensors))

@@ -10,16 +10,11 @@ import tvm
 from tvm import tir
 
 from ..workload.sizes import ceil_div
+from .graph import nodes_in
 
 _ALIGNMENT = 256
 # CUDA 12.8 and later define this function themselves.
 _SECOND_HTANH = "CUDA_UNSUPPORTED_HALF_MATH_UNARY(htanh, tanhf)\n"
-
-
-def _nodes(function: Any, kind: type) -> list[Any]:
-    nodes: list[Any] = []
-    tir.stmt_functor.post_order_visit(function.body, nodes.append)
-    return [node for node in nodes if isinstance(node, kind)]
 
 
 def launches_of(build: Callable[[], Any]) -> dict[str, Any]:
@@ -39,13 +34,13 @@ def launches_of(build: Callable[[], Any]) -> dict[str, Any]:
     (host,) = (function for function in functions.values() if function.buffer_map)
     places = {host.buffer_map[each].data: [place, 0] for place, each in enumerate(host.params)}
     size, launches = 0, []
-    for each in _nodes(host, tir.Allocate):
+    for each in nodes_in(tir.Allocate, host.body):
         places[each.buffer_var] = [-1, size]
         bits = math.prod(map(int, each.extents)) * tvm.DataType(each.dtype).bits
         size += ceil_div(bits, 8 * _ALIGNMENT) * _ALIGNMENT
-    for call in _nodes(host, tir.Call):
+    for call in nodes_in(tir.Call, host.body):
         if call.op in functions:
-            attributes = _nodes(functions[call.op], tir.AttrStmt)
+            attributes = nodes_in(tir.AttrStmt, functions[call.op].body)
             bound = (each for each in attributes if each.attr_key == "thread_extent")
             extents = {each.node.thread_tag: int(each.value) for each in bound}
             launches.append([call.op.name_hint, extents, [places[each] for each in call.args]])

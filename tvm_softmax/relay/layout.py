@@ -11,8 +11,7 @@ from ..planner import plan as geometry
 from ..planner.plan import Plan
 from ..support.dtypes import FLOATS, ITEMSIZE
 from ..workload.layouts import VECTOR_BYTES
-from ..workload.sizes import ceil_div
-from .graph import Graph, Tensor, streams
+from .graph import Graph, Tensor, moving
 
 Stage = Any
 Loop = Any
@@ -31,10 +30,6 @@ class AxisLoops(NamedTuple):
     thread: Loop
     item: Loop
     lanes: list[Loop]
-
-
-def moving(loops: Sequence[Loop]) -> list[Loop]:
-    return [loop for loop in loops if int(loop.dom.extent) > 1]
 
 
 def still(loops: Sequence[Loop]) -> list[Loop]:
@@ -67,6 +62,16 @@ def box(stage: Stage, loops: Sequence[Loop], extents: Sequence[int], size: int) 
     return RowLoops(outer, inner, [])
 
 
+def cache_write(schedule: Any, tensor: Tensor, scope: str) -> Tensor:
+    """Also for a stage with several results, such as TOPI's argmax. The first stands for all."""
+    results = [tensor.op.output(n) for n in range(tensor.op.num_outputs)]
+    return first(schedule.cache_write(results if results[1:] else tensor, scope))
+
+
+def first(results: Any) -> Tensor:
+    return results if isinstance(results, te.Tensor) else results[0]
+
+
 def unroll(stage: Stage, loops: Sequence[Loop]) -> None:
     for loop in loops:
         stage.unroll(loop)
@@ -74,7 +79,7 @@ def unroll(stage: Stage, loops: Sequence[Loop]) -> None:
 
 def vectorize(stage: Stage, lanes: Loop, vector: int) -> None:
     """Moves `vector` elements in as few loads or stores as their type allows."""
-    dtype = stage.op.output(0).dtype
+    dtype = stage.op.output(0).dtype if stage.op.num_outputs == 1 else None
     # TVM widens bfloat16 in registers, and has no valid code for eight float32 lanes.
     itemsize = ITEMSIZE["float32" if dtype == "bfloat16" else dtype] if dtype in FLOATS else 16
     width = min(vector, VECTOR_BYTES // itemsize)
@@ -89,7 +94,7 @@ class LoopNest:
 
     def __init__(self, schedule: Any, graph: Graph, plan: Plan) -> None:
         self.schedule, self.graph, self.plan = schedule, graph, plan
-        workload = graph.problem.workload
+        workload = graph.workload
         self.spatial = workload.is_spatial or workload.kind == "map"
         self.steps = geometry.steps(workload, plan, {})
         along, across = "yx" if self.spatial else "xy"
@@ -151,21 +156,3 @@ class LoopNest:
             vectors, lanes = stage.split(last, self.plan.vector)
             unroll(stage, [*outer, vectors])
             vectorize(stage, lanes, self.plan.vector)
-
-
-def readers_of(passes: Mapping[Tensor, Tensor], but: Sequence[Tensor] = ()) -> dict[Tensor, Any]:
-    """For each array, the stages through which `passes` read it, except those of the passes `but`.
-
-    `passes` maps a stage of the graph to the one that has taken over its body.
-    """
-    shared = {pair for root in but for pair in streams(root)}
-    readers: dict[Tensor, Any] = {}
-    for array, reader in dict.fromkeys(pair for root in passes for pair in streams(root)):
-        if (array, reader) not in shared:
-            readers.setdefault(array, []).append(passes.get(reader, reader))
-    return readers
-
-
-def second_level(threads: int) -> int:
-    """Into how many totals those of `threads` threads are first combined."""
-    return 1 << ceil_div(threads.bit_length() - 1, 2)

@@ -7,13 +7,13 @@ from typing import Any
 from tvm import te
 
 from ..planner.plan import Plan
-from .graph import Graph
-from .layout import LoopNest, fuse, moving, readers_of, still, vectorize
+from .graph import Graph, moving
+from .layout import LoopNest, cache_write, fuse, still, vectorize
 
 
 def apply(schedule: Any, graph: Graph, plan: Plan) -> None:
     layout, output = LoopNest(schedule, graph, plan), graph.output
-    result = schedule.cache_write(output, "local")
+    result = cache_write(schedule, output, "local")
     stage = schedule[output]
     *outer, last = moving(stage.op.axis)
     last, lanes = stage.split(last, plan.vector)
@@ -25,4 +25,4 @@ def apply(schedule: Any, graph: Graph, plan: Plan) -> None:
     stage.bind(thread, layout.row_thread)
     vectorize(stage, lanes, plan.vector)
     layout.registers(result, stage, thread)
-    layout.load(readers_of({output: result}), stage, thread)
+    layout.load(graph.readers({output: result}), stage, thread)

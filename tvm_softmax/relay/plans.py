@@ -18,7 +18,7 @@ from ..planner.plan import LARGEST_BLOCK, WARP, Plan
 from ..planner.registers import registers_per_element
 from ..support.dtypes import ITEMSIZE
 from ..workload.sizes import ceil_div, ceil_power_of_two, evaluate, floor_power_of_two
-from .graph import DenseCall
+from .graph import Graph
 
 _LAST_WITHOUT_CLUSTERS = 89
 _STAGED_BYTES = 32 << 10
@@ -38,10 +38,10 @@ def device_of(target: Any) -> Device:
     return replace(device, capability=min(device.capability, _LAST_WITHOUT_CLUSTERS))
 
 
-def fit(problem: DenseCall, plan: Plan) -> Plan:
+def fit(graph: Graph, plan: Plan) -> Plan:
     """The nearest plan that can be scheduled. One that can is given back as it is."""
-    workload = problem.workload
-    vector = math.gcd(plan.vector, problem.last_extent)
+    workload = graph.workload
+    vector = math.gcd(plan.vector, graph.last_extent)
     lost = plan.vector // vector
     if plan.family == "map":
         return replace(plan, vector=vector, items=min(plan.items * lost, 8))
@@ -50,7 +50,7 @@ def fit(problem: DenseCall, plan: Plan) -> Plan:
         rows = floor_power_of_two(_STAGED_BYTES // (length * ITEMSIZE[workload.compute_dtype]))
         if rows >= WARP:
             return Plan(plan.family, min(plan.threads, rows), 1, length)
-        return fit(problem, Plan("", 128, 1, 8, WARP, streamed=True))
+        return fit(graph, Plan("", 128, 1, 8, WARP, streamed=True))
 
     along = plan.axis_threads
     if not workload.is_spatial:
@@ -67,26 +67,26 @@ def fit(problem: DenseCall, plan: Plan) -> Plan:
     return Plan(family, plan.threads, vector, items, along, across, 1, plan.parts, streamed)
 
 
-def _axis_in_one_thread(problem: DenseCall, device: Device) -> Plan | None:
+def _axis_in_one_thread(graph: Graph, device: Device) -> Plan | None:
     """Sharing an axis costs barriers here, not shuffles, so a thread keeps more of it."""
-    workload = problem.workload
+    workload = graph.workload
     length, rows = evaluate(workload.length, {}), evaluate(workload.rows, {})
     registers = length * registers_per_element(workload)
-    widest = math.gcd(space.widest_vector(workload), problem.last_extent)
+    widest = math.gcd(space.widest_vector(workload), graph.last_extent)
     vector = min(widest, floor_power_of_two(_ROOMY_REGISTERS // registers))
     busy = _BUSY_THREADS * device.multiprocessors
-    while vector * ITEMSIZE[problem.dtype] > 4 and rows // vector < 2 * busy and vector > 1:
+    while vector * workload.lead.itemsize > 4 and rows // vector < 2 * busy and vector > 1:
         vector //= 2
     if registers > _MOST_REGISTERS or (length > WARP and rows // vector < busy):
         return None
     return Plan("spatial", 128, vector, length, position_threads=128)
 
 
-def choose(problem: DenseCall, device: Device) -> Plan:
-    workload = problem.workload
-    plan = fit(problem, planner.choose(workload, device, plain=True))
+def choose(graph: Graph, device: Device) -> Plan:
+    workload = graph.workload
+    plan = fit(graph, planner.choose(workload, device, plain=True))
     if plan.family == "spatial":
-        return _axis_in_one_thread(problem, device) or plan
+        return _axis_in_one_thread(graph, device) or plan
     if plan.family == "long-rows":
         # Few rows at a time, so that the second and third reads find them in the L2 cache.
         vectors = space.items_for(workload, evaluate(workload.length, {}), plan.vector, 1)
@@ -97,7 +97,7 @@ def choose(problem: DenseCall, device: Device) -> Plan:
 
 
 @lru_cache(maxsize=256)
-def candidates(problem: DenseCall, device: Device) -> tuple[Plan, ...]:
+def candidates(graph: Graph, device: Device) -> tuple[Plan, ...]:
     """The tuners' space, with the untuned choice first."""
-    fitted = (fit(problem, plan) for plan in space.candidates(problem.workload, device))
-    return tuple(dict.fromkeys([choose(problem, device), *fitted]))
+    fitted = (fit(graph, plan) for plan in space.candidates(graph.workload, device))
+    return tuple(dict.fromkeys([choose(graph, device), *fitted]))

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..ops.compat import require_relay, tvm
+import tvm
+from tvm import relay
+
 from ..precision import lists as precision
 from ..precision.choice import HALF, SINGLE, Chooser, Value, constant, holds_floats, operands_of
-
-require_relay("tvm_softmax.relay.mixed_precision")
-
-from tvm import relay  # noqa: E402
 
 # What these give depends on the type that they read, or they have no operand to compute with.
 _KEEP_THEIR_TYPES = ("cast", "cast_like", "reinterpret", "full", "arange", "one_hot")
@@ -24,12 +22,6 @@ def _dtype(expr: Any) -> str:
 def _op(expr: Any) -> str:
     is_op = isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)
     return str(expr.op.name) if is_op else ""
-
-
-def _in_order(function: Any) -> list[Any]:
-    found: list[Any] = []
-    relay.analysis.post_order_visit(function, found.append)
-    return found
 
 
 def _described(exprs: list[Any]) -> dict[Any, Value]:
@@ -82,7 +74,8 @@ class _Caster(relay.ExprMutator):
         self._casts: dict[tuple[Any, str], Any] = {}
 
     def rewrite(self, function: Any) -> Any:
-        exprs = _in_order(function)
+        exprs: list[Any] = []
+        relay.analysis.post_order_visit(function, exprs.append)
         results = _described(exprs)
         types = self._chooser.types(list(results.values()))
         self._types = {expr: types.get(value) for expr, value in results.items()}
@@ -98,7 +91,7 @@ class _Caster(relay.ExprMutator):
         fields = {str(key): getattr(attrs, str(key)) for key in attrs.keys()} if attrs else {}  # noqa: SIM118
         if "out_dtype" in fields and holds_floats(_dtype(call)):
             gives = SINGLE if self._chooser.accumulates(_op(call)) else dtype
-            attrs = tvm.ir.make_node(_type_key(attrs), **fields | {"out_dtype": gives})
+            attrs = tvm.ir.make_node(str(attrs).partition("(")[0], **fields | {"out_dtype": gives})
         elif holds_floats(str(fields.get("dtype"))):
             gives = str(fields["dtype"])
         result = relay.Call(call.op, [self._read(each, dtype) for each in call.args], attrs)
@@ -127,10 +120,6 @@ class _Caster(relay.ExprMutator):
         if {old, new} != {HALF, SINGLE}:
             return value
         return self._casts.setdefault((value, new), relay.cast(value, new))
-
-
-def _type_key(attrs: Any) -> str:
-    return str(attrs).partition("(")[0]
 
 
 def mixed_precision(lists: precision.Lists = None) -> Any:

@@ -1,6 +1,6 @@
 """The spatial, rows, long-rows and split families: threads read their rows from global memory.
 
-Threads combine their totals through shared memory. TVM's own cross-thread reduction leaves its
+Threads combine their results through shared memory. TVM's own cross-thread reduction leaves its
 result with one thread, and emits no barrier before the others read it.
 """
 
@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..planner.plan import WARP, Plan
-from .graph import Graph, Tensor, is_total
-from .layout import Loop, LoopNest, Stage, moving, readers_of, second_level, unroll, vectorize
+from .graph import Graph, Tensor, is_reduction, moving
+from .layout import Loop, LoopNest, Stage, cache_write, first, unroll, vectorize
 
 
 class _Kernel(LoopNest):
@@ -34,16 +34,16 @@ class _Kernel(LoopNest):
         for lanes in rows.lanes:
             vectorize(stage, lanes, self.plan.vector)
 
-    def write_sums(self, root: Tensor, result: Tensor) -> None:
+    def write_results(self, root: Tensor, result: Tensor) -> None:
         self.write_rows(root)
         # Where `result` is the reduction itself, `reduce` or `combine_parts` places it.
-        if not is_total(root):
+        if not is_reduction(root):
             self.registers(result, self.stage, self.thread_loop)
 
     def write_elements(self, root: Tensor, result: Tensor) -> Loop:
         """One value for each element. Gives the loop over a thread's vectors."""
         stage = self.stage = self.schedule[root]
-        axes, reduced = list(stage.op.axis), self.graph.problem.axes
+        axes, reduced = list(stage.op.axis), self.graph.axes
         along = self.cut_axis(stage, [axes[n] for n in reduced])
         rows = self.cut_rows(stage, [axis for n, axis in enumerate(axes) if n not in reduced])
         inner = [along.thread, along.step, along.item, *along.lanes]
@@ -56,12 +56,12 @@ class _Kernel(LoopNest):
         self.registers(result, stage, along.item)
         return along.item
 
-    def _share(self, total: Tensor, loop: Loop, has_parts: bool) -> Tensor:
-        """Gives each value of `loop` to a thread, which leaves its total in shared memory."""
+    def _share(self, reduction: Tensor, loop: Loop, has_parts: bool) -> Tensor:
+        """Gives each value of `loop` to a thread, which leaves its result in shared memory."""
         # The index that differs between neighbouring threads goes last, to use every bank.
-        place = int(has_parts) if self.spatial else len(total.shape)
-        shared = self.schedule.rfactor(total, loop, place)
-        own = self.schedule.cache_write(shared, "local")
+        place = int(has_parts) if self.spatial else len(reduction.shape)
+        shared = first(self.schedule.rfactor(reduction, loop, place))
+        own = cache_write(self.schedule, shared, "local")
         stage = self.schedule[shared]
         stage.set_scope("shared")
         stage.compute_at(self.stage, self.thread_loop)
@@ -76,39 +76,40 @@ class _Kernel(LoopNest):
         self.schedule[own].compute_at(stage, once)
         return own
 
-    def _across_threads(self, total: Tensor, loop: Loop, has_parts: bool = False) -> Tensor:
-        """Computes `total` in every thread of its row. Gives the stage of one thread's share."""
-        own = total
+    def _across_threads(self, reduction: Tensor, loop: Loop, has_parts: bool = False) -> Tensor:
+        """Computes `reduction` in every thread of its row. Gives the stage of a thread's share."""
+        own = reduction
         if self.shares_rows:
-            own = self._share(total, loop, has_parts)
-            stage = self.schedule[total]
+            own = self._share(reduction, loop, has_parts)
+            stage = self.schedule[reduction]
             if self.plan.axis_threads > WARP:
-                count = second_level(self.plan.axis_threads)
+                # Two levels, each of about the square root.
+                count = 1 << self.plan.axis_threads.bit_length() // 2
                 _, loop = stage.split(stage.op.reduce_axis[0], count)
-                second = self.schedule[self._share(total, loop, has_parts)]
+                second = self.schedule[self._share(reduction, loop, has_parts)]
                 unroll(second, second.leaf_iter_vars)
-            self.registers(total, self.stage, self.thread_loop)
+            self.registers(reduction, self.stage, self.thread_loop)
         else:
-            self.schedule[total].set_scope("local")
-            self.schedule[total].compute_at(self.stage, self.thread_loop)
+            self.schedule[reduction].set_scope("local")
+            self.schedule[reduction].compute_at(self.stage, self.thread_loop)
         return own
 
-    def reduce(self, total: Tensor, loops: list[Loop], has_parts: bool) -> tuple[Tensor, Loop]:
+    def reduce(self, reduction: Tensor, loops: list[Loop], has_parts: bool) -> tuple[Tensor, Loop]:
         """Reduces over `loops`: part if the row is whole, step, thread, item and perhaps lanes.
 
         Gives the stage that reads the elements, and its loop over vectors.
         """
         part = [] if has_parts else [loops.pop(0)]
         step, thread, item, *lanes = loops
-        self.schedule[total].reorder(*part, thread, step, item, *lanes)
-        own = self._across_threads(total, thread, has_parts)
+        self.schedule[reduction].reorder(*part, thread, step, item, *lanes)
+        own = self._across_threads(reduction, thread, has_parts)
         stage = self.schedule[own]
         if self.shares_rows:
             *_, step, item = stage.op.reduce_axis[: len(part) + 2]
             lanes = list(stage.op.reduce_axis[len(part) + 2 :])
         if self.steps > 1:
-            # Each step has its own total: one long serial sum would drift.
-            chunk = self.schedule.rfactor(own, step)
+            # Each step has its own result: one long serial sum would drift.
+            chunk = first(self.schedule.rfactor(own, step))
             (step,) = stage.op.reduce_axis
             stage.reorder(step, *stage.op.axis)
             unroll(stage, stage.op.axis)
@@ -122,67 +123,68 @@ class _Kernel(LoopNest):
         unroll(stage, inner)
         return own, item
 
-    def combine_parts(self, total: Tensor) -> None:
-        stage = self.schedule[total]
+    def combine_parts(self, reduction: Tensor) -> None:
+        stage = self.schedule[reduction]
         _, thread = stage.split(stage.op.reduce_axis[0], self.plan.axis_threads)
-        own = self.schedule[self._across_threads(total, thread)]
+        own = self.schedule[self._across_threads(reduction, thread)]
         unroll(own, own.op.axis)
 
 
 def _whole_rows(schedule: Any, graph: Graph, plan: Plan) -> None:
     kernel, output = _Kernel(schedule, graph, plan), graph.output
-    result = schedule.cache_write(output, "local")
+    result = cache_write(schedule, output, "local")
     passes = {}
-    if graph.problem.workload.kind == "normalize":
+    if graph.workload.kind == "normalize":
         passes[output] = result, kernel.write_elements(output, result), kernel.stage
     else:
-        kernel.write_sums(output, result)
-    for original in graph.totals:
-        total = result if original is output else original
-        stage = schedule[total]
+        kernel.write_results(output, result)
+    for original in graph.reductions:
+        reduction = result if original is output else original
+        stage = schedule[reduction]
         part, step, thread, item, lanes = kernel.cut_axis(stage, stage.op.reduce_axis)
-        reader, loop = kernel.reduce(total, [part, step, thread, item, *lanes], False)
+        reader, loop = kernel.reduce(reduction, [part, step, thread, item, *lanes], False)
         passes[original] = reader, loop, schedule[reader]
 
     # A thread's share of one spatial axis is a box, which one stage can hold for every pass.
     # Interleaved vectors are not: each pass names its loads, and the CUDA compiler merges them.
-    if kernel.spatial and kernel.steps == 1 and len(moving(graph.totals[0].op.reduce_axis)) == 1:
+    one_axis = len(moving(graph.reductions[0].op.reduce_axis)) == 1
+    if kernel.spatial and kernel.steps == 1 and one_axis:
         bodies = {root: reader for root, (reader, _, _) in passes.items()}
-        kernel.load(readers_of(bodies), kernel.stage, kernel.thread_loop)
+        kernel.load(graph.readers(bodies), kernel.stage, kernel.thread_loop)
         return
     for root, (reader, loop, stage) in passes.items():
         others = [other for other in passes if other is not root]
-        kernel.load(readers_of({root: reader}, others), stage, loop)
+        kernel.load(graph.readers({root: reader}, others), stage, loop)
 
 
 def _split_rows(schedule: Any, graph: Graph, plan: Plan) -> None:
-    """Each total takes one kernel for its parts, and the kernel that needs it combines them."""
-    output, normalizes = graph.output, graph.problem.workload.kind == "normalize"
-    roots = [*graph.totals, output] if normalizes else graph.totals
-    last, result = _Kernel(schedule, graph, plan), schedule.cache_write(output, "local")
+    """A reduction takes one kernel for its parts, and the kernel that needs it combines them."""
+    output, normalizes = graph.output, graph.workload.kind == "normalize"
+    roots = [*graph.reductions, output] if normalizes else graph.reductions
+    last, result = _Kernel(schedule, graph, plan), cache_write(schedule, output, "local")
     if normalizes:
         loop = last.write_elements(output, result)
-        last.load(readers_of({output: result}, graph.totals), last.stage, loop)
+        last.load(graph.readers({output: result}, graph.reductions), last.stage, loop)
     else:
-        last.write_sums(output, result)
+        last.write_results(output, result)
 
-    for original in graph.totals:
-        total = result if original is output else original
-        kernel, stage = _Kernel(schedule, graph, plan), schedule[total]
+    for original in graph.reductions:
+        reduction = result if original is output else original
+        kernel, stage = _Kernel(schedule, graph, plan), schedule[reduction]
         part, step, thread, item, lanes = kernel.cut_axis(stage, stage.op.reduce_axis)
         stage.reorder(part, step, thread, item, *lanes)
-        partials = schedule.rfactor(total, part)
-        own = schedule.cache_write(partials, "local")
+        partials = first(schedule.rfactor(reduction, part))
+        own = cache_write(schedule, partials, "local")
         kernel.write_rows(partials, has_parts=True)
         reader, loop = kernel.reduce(own, list(schedule[own].op.reduce_axis), True)
         others = [other for other in roots if other is not original]
-        kernel.load(readers_of({original: reader}, others), schedule[reader], loop)
+        kernel.load(graph.readers({original: reader}, others), schedule[reader], loop)
 
-        if original is graph.totals[-1]:
-            last.combine_parts(total)
+        if original is graph.reductions[-1]:
+            last.combine_parts(reduction)
         else:  # Two kernels read it, and a stage is computed in one place.
-            kernel, own = _Kernel(schedule, graph, plan), schedule.cache_write(total, "local")
-            kernel.write_rows(total)
+            kernel, own = _Kernel(schedule, graph, plan), cache_write(schedule, reduction, "local")
+            kernel.write_rows(reduction)
             kernel.combine_parts(own)
 
 

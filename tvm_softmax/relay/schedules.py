@@ -10,9 +10,11 @@ from typing import Any
 import tvm
 from tvm import te, topi
 
-from ..planner.plan import Plan
+from ..ops.stages import known
+from ..planner.plan import WARP, Plan
+from ..support.dtypes import FLOATS
 from . import maps, reductions, short_rows, templates
-from .graph import Declined, Graph, Tensor, is_total, read, stages, streams
+from .graph import Declined, Graph, Tensor, is_reduction, read, stages
 from .plans import fit
 
 log = logging.getLogger("tvm_softmax.relay")
@@ -21,9 +23,8 @@ _STOCK_LANES = 4
 
 
 def with_plan(graph: Graph, plan: Plan) -> Any:
-    problem = graph.problem
-    plan = fit(problem, plan)
-    log.info("%s: %s", problem.workload, plan, extra={"plan": plan})
+    plan = fit(graph, plan)
+    log.info("%s: %s", graph.workload, plan, extra={"plan": plan})
     schedule = te.create_schedule(graph.output.op)
     family = {"map": maps, "short-rows": short_rows}.get(plan.family, reductions)
     family.apply(schedule, graph, plan)
@@ -32,57 +33,45 @@ def with_plan(graph: Graph, plan: Plan) -> Any:
     return schedule
 
 
-def planned(outs: Sequence[Tensor], op: str, relay_op: Any = None) -> Any:
+def planned(outs: Sequence[Tensor], relay_op: Any = None) -> Any:
     """The schedule of the best record, or of the planner's choice. Raises `Declined`."""
-    graph = read(outs, op)
-    problem = graph.problem
-    if op == "sigmoid" and problem.dtype == "float16":
-        whole, last = math.prod(problem.shape), problem.last_extent
-        if whole % _STOCK_LANES == 0 and last % _STOCK_LANES:
+    graph, dtype = read(outs), outs[0].dtype
+    if graph.workload.kind == "map":
+        if dtype not in FLOATS:
+            raise Declined(f"{dtype} is not a floating-point type")
+        whole: Any = graph.workload.rows
+        if dtype == "float16" and whole % _STOCK_LANES == 0 and graph.last_extent % _STOCK_LANES:
             raise Declined("its last axis is not a whole number of vectors")
-    if op == "sigmoid" and problem.dtype == "bfloat16" and not streams(graph.output):
-        raise Declined("its bfloat16 inputs cannot be loaded as vectors")
-    return with_plan(graph, templates.plan_for(problem, relay_op))
+        if dtype == "bfloat16" and not graph.streams[graph.output.op]:
+            raise Declined("its bfloat16 inputs cannot be loaded as vectors")
+    return with_plan(graph, templates.plan_for(graph, relay_op))
 
 
 def stage_by_stage(outs: Sequence[Tensor]) -> Any:
-    """Right for any graph of `te.compute`s: a kernel for each reduction and each output."""
-    schedule = te.create_schedule([out.op for out in outs])
-    for tensor in stages(outs):
-        if is_total(tensor) or any(tensor.op == out.op for out in outs):
+    """Stock TVM's kernel for each stage that cannot be inlined. An external one has its own."""
+    schedule, tensors = te.create_schedule([out.op for out in outs]), stages(outs)
+    external = [tensor for tensor in tensors if not isinstance(tensor.op, te.ComputeOp)]
+    stored = {each.op for each in (*outs, *(x for t in external for x in t.op.input_tensors))}
+    for tensor in (tensor for tensor in tensors if isinstance(tensor.op, te.ComputeOp)):
+        op, sizes = tensor.op, known([axis.dom.extent for axis in tensor.op.reduce_axis])
+        if op.num_outputs == 1 and None not in sizes and math.prod(sizes) > WARP:
+            topi.cuda.reduction._schedule_reduce(op, schedule)
+        elif op.num_outputs > 1 or is_reduction(tensor) or op in stored:
             topi.cuda.injective.schedule_injective_from_existing(schedule, tensor)
         else:
             schedule[tensor].compute_inline()
     return schedule
 
 
-def _schedule(outs: Tensor | Sequence[Tensor], op: str) -> Any:
+def schedule(outs: Tensor | Sequence[Tensor]) -> Any:
+    """Schedules a TE graph for CUDA. One that no family holds goes stage by stage, and the logger
+    `tvm_softmax.relay` says why."""
     outs = [outs] if isinstance(outs, te.Tensor) else list(outs)
     if not outs or not all(isinstance(out, te.Tensor) for out in outs):
         raise TypeError("outs must be a te.Tensor or a list of them")
     with tvm.target.Target.current() or tvm.target.Target("cuda"):
         try:
-            return planned(outs, op)
+            return planned(outs)
         except Declined as reason:
             log.info("%s is scheduled stage by stage: %s", outs[0].op.name, reason)
             return stage_by_stage(outs)
-
-
-def schedule_softmax(outs: Tensor | Sequence[Tensor]) -> Any:
-    """Schedules a softmax from `tvm_softmax.ops` or `topi.nn`, with any elementwise epilogue."""
-    return _schedule(outs, "softmax")
-
-
-def schedule_log_softmax(outs: Tensor | Sequence[Tensor]) -> Any:
-    """As `schedule_softmax`, with the tuning records of log_softmax."""
-    return _schedule(outs, "log_softmax")
-
-
-def schedule_reduce(outs: Tensor | Sequence[Tensor]) -> Any:
-    """Schedules a sum or mean, with whatever is fused before and after it."""
-    return _schedule(outs, "reduce_sum")
-
-
-def schedule_elementwise(outs: Tensor | Sequence[Tensor]) -> Any:
-    """Schedules a chain of elementwise and broadcast stages."""
-    return _schedule(outs, "sigmoid")

@@ -11,21 +11,19 @@ from typing import Any
 from tvm import te
 
 from ..planner.plan import Plan
-from .graph import Graph
-from .layout import Loop, Stage, box, fuse, moving, readers_of, still, unroll
+from .graph import Graph, moving
+from .layout import Loop, Stage, box, cache_write, fuse, still, unroll
 
 _MOST_UNROLLED = 64
 
 
 def apply(schedule: Any, graph: Graph, plan: Plan) -> None:
     output, threads = graph.output, te.thread_axis((0, plan.threads), "threadIdx.x")
-    totals = [schedule.cache_write(t, "shared") if t is output else t for t in graph.totals]
-    bodies = dict(zip(graph.totals, totals, strict=True))
-    normalizes = graph.problem.workload.kind == "normalize"
-    readers = readers_of(bodies | ({output: output} if normalizes else {}))
+    bodies = {t: cache_write(schedule, t, "shared") if t is output else t for t in graph.reductions}
+    normalizes = graph.workload.kind == "normalize"
+    readers = graph.readers(bodies | ({output: output} if normalizes else {}))
     # Shared memory has room for one array. Any other is read where it is.
-    staged = [schedule.cache_read(a, "shared", readers[a]) for a in [*readers_of(bodies)][:1]]
-
+    staged = [schedule.cache_read(a, "shared", readers[a]) for a in [*graph.readers(bodies)][:1]]
     is_short = plan.items <= _MOST_UNROLLED
 
     def spread(stage: Stage, loops: Sequence[Loop]) -> Loop:
@@ -37,8 +35,7 @@ def apply(schedule: Any, graph: Graph, plan: Plan) -> None:
 
     root = schedule[output]
     axes = list(root.op.axis)
-    reduced = graph.problem.axes if normalizes else ()
-    kept = [axis for n, axis in enumerate(axes) if n not in reduced]
+    kept = [axis for n, axis in enumerate(axes) if n not in graph.axes]
     extents = [int(axis.dom.extent) for axis in moving(kept)]
     outer = [*still(kept), *box(root, moving(kept), extents, plan.threads).blocks]
     within = [leaf for leaf in root.leaf_iter_vars if not any(map(leaf.same_as, outer))]
@@ -46,7 +43,7 @@ def apply(schedule: Any, graph: Graph, plan: Plan) -> None:
     block = fuse(root, outer)
     root.bind(block, te.thread_axis("blockIdx.x"))
 
-    for tensor in (*staged, *totals):
+    for tensor in (*staged, *bodies.values()):
         stage = schedule[tensor]
         stage.set_scope("shared")
         stage.compute_at(root, thread)

@@ -1,4 +1,4 @@
-"""Overrides the CUDA strategy of Relay's softmax, sum and elementwise operators, and undoes it."""
+"""Overrides the CUDA strategy of Relay's row-wise operators, and undoes it."""
 
 from __future__ import annotations
 
@@ -8,22 +8,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import tvm
-from tvm import relay
+from tvm import auto_scheduler, relay
 from tvm.relay.backend import te_compiler
 from tvm.relay.op import OpPattern, OpStrategy
 
-from .graph import Declined, DenseCall, Tensor, static_shape
+from ..support.dtypes import FLOATS
+from .calls import DEFINITIONS, EXTREMES, DenseCall
+from .graph import Declined, Tensor, static_shape
 from .schedules import log, planned, stage_by_stage
 
-# The operators whose definition is replaced, so that 16-bit values are computed in float32.
-_DEFINED = {
-    "nn.softmax": "softmax",
-    "nn.fast_softmax": "softmax",
-    "nn.log_softmax": "log_softmax",
-    "sum": "reduce_sum",
-    "mean": "reduce_mean",
-    "sigmoid": "sigmoid",
-}
 _STRATEGY, _LEGALIZE = "FTVMStrategy", "FTVMLegalize"
 # What each (operator, attribute) was before `register`.
 _stock: dict[tuple[str, str], Any] = {}
@@ -34,37 +27,38 @@ def _is_cuda(target: Any) -> bool:
     return target is not None and target.kind.name == "cuda"
 
 
-def _axes(op: str, attrs: Any, rank: int) -> tuple[int, ...]:
-    if op == "sigmoid":
-        return ()
-    if op.endswith("softmax"):
-        return (int(attrs.axis) % rank,)
-    if attrs.axis is None:
+def _axes(attrs: Any, rank: int) -> tuple[int, ...]:
+    if not hasattr(attrs, "exclude"):
+        return () if attrs is None else (int(attrs.axis) % rank,)
+    if not attrs.axis:
         return tuple(range(rank))
     named = {int(axis) % rank for axis in attrs.axis}
     return tuple(axis for axis in range(rank) if (axis in named) != bool(attrs.exclude))
 
 
-def _definition(op: str, attrs: Any, x: Tensor) -> Callable[..., list[Tensor]]:
+def _definition(op: str, attrs: Any, x: Tensor, out_dtype: str) -> Callable[..., list[Tensor]]:
     shape = static_shape(x)
-    axes = _axes(op, attrs, max(len(shape), 1))
-    problem = DenseCall(op, shape, axes, str(x.dtype))
-    problem.check()
-    keepdims = op.startswith("reduce") and bool(attrs.keepdims)
-    return lambda _, inputs, __: [problem.define(inputs[0], keepdims)]
+    problem = DenseCall(op, shape, _axes(attrs, max(len(shape), 1)), str(x.dtype))
+    problem.traced()
+    if getattr(attrs, "select_last_index", False):
+        raise Declined("it selects the last of equals")
+    options = {} if out_dtype in FLOATS else {"out_dtype": out_dtype}
+    keepdims = bool(getattr(attrs, "keepdims", False))
+    return lambda _, inputs, __: [problem.define(inputs[0], keepdims, **options)]
 
 
 def _strategy(name: str, stock: Any) -> Any:
-    op = _DEFINED.get(name, "sigmoid")
-
     def strategy(attrs: Any, inputs: Sequence[Tensor], out_type: Any, target: Any) -> Any:
         theirs = stock(attrs, inputs, out_type, target)
         if not _is_cuda(target):
             return theirs
         options = [each for case in theirs.specializations for each in case.implementations]
         best = max(options, key=lambda implementation: implementation.plevel)
+        # The Ansor records that users have of these are keyed by stock's definitions.
+        is_stock = name in EXTREMES and auto_scheduler.is_auto_scheduler_enabled()
+        op = None if is_stock else DEFINITIONS.get(name)
         try:
-            compute = _definition(op, attrs, inputs[0]) if name in _DEFINED else best.compute
+            compute = _definition(op, attrs, inputs[0], out_type.dtype) if op else best.compute
         except Declined as reason:
             log.info("%s is left to stock TVM: %s", name, reason)
             return theirs
@@ -72,13 +66,11 @@ def _strategy(name: str, stock: Any) -> Any:
         def schedule(attrs: Any, outs: Sequence[Tensor], target: Any) -> Any:
             with target:
                 try:
-                    return planned(list(outs), op, tvm.ir.Op.get(name))
+                    return planned(list(outs), tvm.ir.Op.get(name))
                 except Declined as reason:
                     log.info("%s is left to stock TVM: %s", name, reason)
-                    # Stock reductions are scheduled by the names of their own stages.
-                    if op != "sigmoid":
-                        return stage_by_stage(list(outs))
-                    return best.schedule(attrs, outs, target)
+                    # Stock reductions are scheduled by the tags of their own stages.
+                    return stage_by_stage(list(outs)) if op else best.schedule(attrs, outs, target)
 
         ours = OpStrategy()
         ours.add_implementation(compute, schedule, name=f"{name}.tvm_softmax")
@@ -113,7 +105,8 @@ def _overridden_ops() -> Iterator[str]:
     for name in map(str, tvm.ir.Op.list_op_names()):
         op = tvm.ir.Op.get(name)
         is_map = op.get_attr("TOpPattern") in (OpPattern.ELEMWISE, OpPattern.BROADCAST)
-        if (name in _DEFINED or is_map) and op.get_attr(_STRATEGY) is not None:
+        # Relay lowers each norm to a mean, a variance and maps.
+        if (name in (*DEFINITIONS, "variance") or is_map) and op.get_attr(_STRATEGY) is not None:
             yield name
 
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import tvm
-from tvm import autotvm, te
+from tvm import autotvm
 
 from ..planner.plan import FAMILIES, Plan
+from ..support.dtypes import FLOATS
+from ..workload.workload import Workload
 from . import plans
-from .graph import DenseCall, read
+from .calls import DEFINITIONS, DenseCall
+from .graph import Graph
 
 # The version is that of the task's arguments and of the knob's fields.
 NAME = "tvm_softmax_v1.cuda"
@@ -27,42 +32,54 @@ def plan_of(config: Any) -> Plan:
     return Plan(FAMILIES[family], streamed=bool(fields.pop("streamed")), **fields)
 
 
-def _task_arguments(problem: DenseCall) -> tuple[Any, ...]:
-    """Shapes that merge to the same workload share a task, and so do sum and mean."""
-    op = "reduce_sum" if problem.op == "reduce_mean" else problem.op
-    _, shape, axes, dtype = DenseCall.of(problem._replace(op=op).workload)
+def _stored_name(workload: Workload) -> str:
+    """The operator whose records serve a graph, whatever is fused around its reductions."""
+    results = [reduction.results[0] for reduction in workload.graph.reductions]
+    logged = any(n.op.endswith("log") and n.args[0] in results for n in workload.graph.nodes)
+    return {
+        ("map",): "sigmoid",
+        ("reduce", "sum"): "reduce_sum",
+        ("normalize", "max", "sum"): "log_softmax" if logged else "softmax",
+    }.get((workload.kind, *(result.op for result in results)), workload.name)
+
+
+def _task_arguments(workload: Workload) -> tuple[Any, ...]:
+    """Those of the bare operator, whose neighbouring axes merge even if an epilogue's would not."""
+    dims: Any = zip(workload.reduced, workload.extents, strict=True)
+    runs = itertools.groupby(dims, lambda dim: int(dim[0]))
     # A flag for each axis: AutoTVM cannot take the empty tuple that a map's axes are.
-    return op, shape, tuple(int(axis in axes) for axis in range(len(shape))), dtype
-
-
-def problem_of(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> DenseCall:
-    return DenseCall(op, shape, tuple(axis for axis, flag in enumerate(reduced) if flag), dtype)
+    flags, shape = zip(*((flag, math.prod(n for _, n in run)) for flag, run in runs), strict=True)
+    # Relay fuses casts before a map or a sum, and after a softmax.
+    result = workload.outputs[0].dtype
+    dtype = result if workload.kind != "normalize" and result in FLOATS else workload.lead.dtype
+    return _stored_name(workload), shape, flags, dtype
 
 
 @autotvm.template(NAME)
-def _template(*arguments: Any) -> tuple[Any, list[Any]]:
+def _template(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> Any:
     from .schedules import with_plan
 
-    problem, config = problem_of(*arguments), autotvm.get_config()
-    x = te.placeholder(problem.shape, problem.dtype, "x")
-    out = problem.define(x)
-    space = plans.candidates(problem, plans.device_of(tvm.target.Target.current()))
+    axes, config = tuple(axis for axis, flag in enumerate(reduced) if flag), autotvm.get_config()
+    graph, tensors = DenseCall(op, shape, axes, dtype).traced()
+    space = plans.candidates(graph, plans.device_of(tvm.target.Target.current()))
     # A split knob, because the cost model sees each of its numbers, and a record stores them.
     numbers = [_numbers(plan) for plan in space]
     options = {"policy": "candidate", "num_outputs": len(numbers[0]), "candidate": numbers}
     config.define_split(_KNOB, config.axis(1), **options)
-    config.add_flop(problem.workload.rows * problem.workload.length)
-    plan = space[0] if config.is_fallback else plan_of(config)
-    return with_plan(read([out], problem.op), plan), [x, out]
+    config.add_flop(math.prod(shape))
+    return with_plan(graph, space[0] if config.is_fallback else plan_of(config)), tensors
 
 
 def create_task(problem: DenseCall, target: Any) -> Any:
-    return autotvm.task.create(NAME, _task_arguments(problem), target)
+    return autotvm.task.create(NAME, _task_arguments(problem.workload), target)
 
 
-def plan_for(problem: DenseCall, relay_op: Any = None) -> Plan:
+def plan_for(graph: Graph, relay_op: Any = None) -> Plan:
     """The plan of the best record in force. While tasks are being extracted, adds this one."""
-    target, arguments = tvm.target.Target.current(), _task_arguments(problem)
+    target, arguments = tvm.target.Target.current(), _task_arguments(graph.workload)
+    chosen = plans.choose(graph, plans.device_of(target))
+    if arguments[0] not in DEFINITIONS.values() or arguments[-1] not in FLOATS:
+        return chosen
     extraction = autotvm.task.TaskExtractEnv.current
     if extraction is not None and extraction.tracing:
         wanted = extraction.wanted_relay_ops
@@ -74,4 +91,4 @@ def plan_for(problem: DenseCall, relay_op: Any = None) -> Plan:
         config = autotvm.DispatchContext.current.query(target, (NAME, *arguments))
     finally:
         autotvm.GLOBAL_SCOPE.silent = before
-    return plans.choose(problem, plans.device_of(target)) if config.is_fallback else plan_of(config)
+    return chosen if config.is_fallback else plan_of(config)

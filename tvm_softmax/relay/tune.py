@@ -17,7 +17,6 @@ import tvm
 from tvm import auto_scheduler, autotvm
 from tvm.auto_scheduler import measure_record
 
-from ..api.operators import NAMED_OPS
 from ..planner.logs import FAILED_SECONDS, Trial, best_first
 from ..support.errors import MissingPartError, import_optional
 from ..support.files import write_text
@@ -28,7 +27,8 @@ from ..tuning.runner import Json
 from ..tuning.worker import CallError
 from ..workload.workload import Workload
 from . import ansor, plans, templates
-from .graph import Declined, DenseCall, read
+from .calls import DEFINITIONS, DenseCall
+from .graph import Declined
 from .launches import launches_of
 from .schedules import with_plan
 
@@ -41,14 +41,10 @@ _one_build = threading.Lock()
 
 def _problem(workload: Workload) -> DenseCall:
     problem = DenseCall.of(workload)
-    if len(workload.inputs) > 1 or workload.name not in NAMED_OPS or problem.workload != workload:
+    if problem.op in DEFINITIONS.values() and problem.workload != workload:
         raise Declined("Relay's operators take one dense array, and keep its type")
-    if workload.origin:
-        # Ansor's key is the whole computation, with its axes as the model has them.
-        problem = DenseCall(problem.op, *workload.origin, problem.dtype)
-    ansor.relay_module(problem)
-    problem.check()
-    return problem
+    # Ansor's key is the whole computation, with its axes as the model has them.
+    return DenseCall(problem.op, *workload.origin, problem.dtype) if workload.origin else problem
 
 
 def _earlier_trials(path: Path, decode: Callable[[str], Trial | None]) -> list[Trial]:
@@ -84,12 +80,13 @@ class _Task:
         self._target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
         try:
             self._problem = _problem(workload)
+            self._graph, self._tensors = self._problem.traced()
             self._start()
         except Declined as reason:
             raise loop.UntunableError(reason) from None
         # TVM would apply any record that it is given, so the emulator's have a file of their own.
         self._path = job.logs / f"{job.tuner}{'-emulator' * job.emulate}.json"
-        self.default = plans.choose(self._problem, plans.device_of(self._target))
+        self.default = plans.choose(self._graph, plans.device_of(self._target))
         self.earlier = [t for t in _earlier_trials(self._path, self._decode) if t.arch == arch]
         self._trials: list[Trial] = []
         self.observe = self._trials.append
@@ -109,9 +106,7 @@ class _Task:
             file.write(self._encode(trial) + "\n")
 
     def _lower(self, candidate: Any) -> tuple[Any, Any]:
-        x = tvm.te.placeholder(self._problem.shape, self._problem.dtype, "x")
-        out = self._problem.define(x)
-        return with_plan(read([out], self._problem.op), candidate), [x, out]
+        return with_plan(self._graph, candidate), self._tensors
 
     def compile(self, candidate: Any) -> Json:
         try:
@@ -187,6 +182,8 @@ class _Steps:
 class _Ansor(_Task):
     def _start(self) -> None:
         self._task = ansor.task_for(self._problem, self._target)
+        if self._task.compute_dag.tensors[-1].dtype != self._graph.output.dtype:
+            raise Declined("Relay's operator gives another type")
         model = auto_scheduler.XGBModel(verbose_eval=0, num_warmup_sample=_ROUND - 1)
         model.xgb_params["nthread"] = 1
         params = {
