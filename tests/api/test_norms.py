@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from support import WAYS, random, run_checked
+from support import WAYS, random, run_checked, run_planned, shifted
 
 import tvm_softmax as ts
 from tvm_softmax.support.dtypes import FLOATS
@@ -128,3 +128,19 @@ X = np.ones((2, 30, 4), "float32")
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize(("run", "is_joined"), [(7, False), (9, True), (12, False), (1001, True)])
+def test_vectors_cross_from_one_odd_channel_to_the_next(run, is_joined):
+    x, weight, bias = (
+        shifted(random((3, 10, run)), is_joined),
+        random(10, seed=1),
+        random(10, seed=2),
+    )
+    norm = ts.rowwise(lambda x, w, b: ts.ops.group_norm(x, 2, weight=w, bias=b))
+    result, plan = run_planned(norm, x, weight, bias)
+    assert reference.error_ratio(result, *grouped(x, 2, weight, bias)) <= 1
+    assert plan.vector == (1 if run == 7 else 4) or plan.family == "short-rows"
+    np.testing.assert_array_equal(
+        ts.elementwise(lambda x, b: x + b)(x, bias[:, None]), x + bias[:, None]
+    )

@@ -28,6 +28,8 @@ class Place(NamedTuple):
     lane_stride: Expr = 1
     # A looser test than the fragment's, where memory has room for vectors that do not exist.
     exists: Stage | None = None
+    # Where elements repeat: (repeat, item) -> how many lanes there are before the next one.
+    lanes_left: Stage | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ def load(
     place = fragment.place(operand)
     if operand.role == "index":
         return Held(lambda repeat, item, lane: place.start(repeat, item) + lane * place.lane_stride)
+    if fragment.shape[2] > 1 and place.lanes_left:
+        return _load_repeated(stages, fragment, operand, absent)
     if (
         fragment.shape[2] > 1
         and isinstance(place.lane_stride, tirx.IntImm)
@@ -130,6 +134,27 @@ def load(
         return intrinsics.widen(place.dtype, unit, lane % per_unit, anew=packed)
 
     return Held(value, unit_of if ITEMSIZE[place.dtype] == per_unit == 2 else None)
+
+
+def _load_repeated(stages: Stages, fragment: Fragment, operand: Operand, absent: float) -> Held:
+    """A vector meets at most two of the operand's elements."""
+    place, (*shape, lanes) = fragment.place(operand), fragment.shape
+    assert place.lanes_left
+    left = stages.compute("lanes_left", shape, place.lanes_left)
+
+    def last(*i: Expr) -> Expr:
+        return place.start(*i) + (left(*i) < lanes).astype("int32") * place.lane_stride
+
+    single = replace(fragment, shape=(shape[0], shape[1], 1))
+    first, second = (
+        load(stages, each, operand, absent)
+        for each in (single, replace(single, place=lambda _: place._replace(start=last)))
+    )
+    return Held(
+        lambda r, item, lane: tirx.Select(
+            lane < left(r, item), first(r, item, 0), second(r, item, 0)
+        )
+    )
 
 
 def store(stages: Stages, fragment: Fragment, operand: Operand, value: Stage) -> None:

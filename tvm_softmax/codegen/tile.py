@@ -165,6 +165,11 @@ class Tile:
 
     def offset(self, operand: Operand, dims: Sequence[int], coordinates: Sequence[Expr]) -> Expr:
         strides = (self.context.size(operand.strides[dim]) for dim in dims)
+        if operand.repeats > 1 and dims[-1] == len(operand.strides) - 1:
+            coordinates = [
+                *coordinates[:-1],
+                tirx.truncdiv(self.context.size(0) + coordinates[-1], operand.repeats),
+            ]
         return sum((c * s for c, s in zip(coordinates, strides, strict=True)), self.context.size(0))
 
     def _row_start(self, operand: Operand) -> Stage:
@@ -184,10 +189,14 @@ class Tile:
             within = self.offset(operand, axis, self.unravel(index(repeat, item), axis))
             return self.row_starts[operand](repeat) + within
 
+        def lanes_left(repeat: Expr, item: Expr) -> Expr:
+            along = self.unravel(index(repeat, item), axis)[-1]
+            return operand.repeats - tirx.truncmod(along, operand.repeats).astype("int32")
+
         width = min(lanes, geometry.access_width(self.workload, self.plan, operand))
-        return Place(
-            operand.name, operand.dtype, start, width, self.context.size(operand.strides[-1])
-        )
+        stride = self.context.size(operand.strides[-1])
+        steps = lanes_left if operand.repeats > 1 else None
+        return Place(operand.name, operand.dtype, start, width, stride, lanes_left=steps)
 
     def row_values(self, written: bool) -> Fragment:
         """One element for each row, which all its threads read and its first thread writes."""

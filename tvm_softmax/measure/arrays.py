@@ -104,7 +104,8 @@ class Arrays:
 
     def _span(self, name: str) -> int:
         def span(operand: Any) -> int:
-            pairs = zip(self._extents, operand.strides, strict=True)
+            *outer, last = self._extents
+            pairs = zip((*outer, last // operand.repeats), operand.strides, strict=True)
             last = operand.skipped + sum(max((extent - 1) * step, 0) for extent, step in pairs)
             return max(last + 1, operand.size)
 
@@ -137,11 +138,15 @@ class Arrays:
 
     def _offsets(self, operand: Any) -> Any:
         """Of the sampled rows' elements, as (rows, length) or (rows, 1)."""
-        pairs = zip(self._rows, self.workload.kept_dims, strict=True)
-        offsets = operand.skipped + sum(index * operand.strides[dim] for index, dim in pairs)
+
+        def step(index: Any, dim: int) -> Any:
+            is_last = dim == len(self._extents) - 1
+            return index // (operand.repeats if is_last else 1) * operand.strides[dim]
+
+        offsets = operand.skipped + sum(map(step, self._rows, self.workload.kept_dims))
         along = self.workload.reduced_dims
         for dim in along if any(operand.strides[dim] for dim in along) else ():
-            offsets = offsets[..., None] + np.arange(self._extents[dim]) * operand.strides[dim]
+            offsets = offsets[..., None] + step(np.arange(self._extents[dim]), dim)
         return offsets.reshape(len(offsets), -1)
 
     def _sample(self, output: Operand, exact: Bounded) -> _Sample:

@@ -9,7 +9,7 @@ from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
 from .devices import PORTABLE_CLUSTER
 from .plan import WARP, Plan
-from .problem import BLOCK, DATA_REGISTERS, SMALL_BLOCK, Problem
+from .problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, SMALL_BLOCK, Problem
 from .sharing import can_pack_here, doubled, spread, streamed
 from .space import MOST_STEPS, can_stage, family_of, items_for, widest_vector
 
@@ -68,6 +68,8 @@ def rows(problem: Problem) -> Plan:
     vectors = items_for(workload, problem.length, vector, 1)
     # Four loads in flight for each thread keep memory busy; narrow loads need more.
     wanted = max(min(problem.elements_in(DATA_REGISTERS) // vector, max(4, 16 // vector)), 1)
+    if problem.computes_long and not problem.is_heavy and vector > 1:
+        wanted = min(wanted, max(2, 16 // vector))
     along = min(ceil_power_of_two(ceil_div(vectors, wanted)), BLOCK)
     # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
     along = max(along, min(ceil_power_of_two(vectors), 8))
@@ -101,10 +103,12 @@ def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
     usual, workload = streamed(problem, plan), problem.workload
     if problem.plain or workload.symbols:
         return usual
-    if problem.is_heavy and not problem.underfills(usual):
+    items = max(problem.elements_in(DATA_REGISTERS) // plan.vector, 1)
+    steps = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * items)
+    merges = len(workload.graph.reductions) > 1 and not workload.keeps_elements
+    is_busy = not problem.underfills(usual, RESIDENT_BLOCKS / steps if workload.stored else 4)
+    if (problem.is_heavy or merges) and is_busy:
         # Many short blocks, so that the last wave does not run on alone.
-        items = max(problem.elements_in(DATA_REGISTERS) // plan.vector, 1)
-        steps = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * items)
         most = min(problem.device.largest_cluster, PORTABLE_CLUSTER)
         parts = floor_power_of_two(
             min(steps, 2 * SMALL_BLOCK) if workload.stored else min(steps // 4, most)
@@ -116,13 +120,7 @@ def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
             family, SMALL_BLOCK, plan.vector, items, SMALL_BLOCK, parts=parts, streamed=True
         )
         return short if steps <= MOST_STEPS * parts else usual
-    is_busy_between_loads = len(workload.graph.reductions) > 1 and not workload.keeps_elements
-    if (
-        is_busy_between_loads
-        and usual.parts == 1
-        and usual.threads == BLOCK
-        and problem.underfills(usual, 4)
-    ):
+    if merges and (usual.parts, usual.threads) == (1, BLOCK):
         return replace(usual, threads=2 * BLOCK, axis_threads=2 * BLOCK)  # More loads in flight.
     return usual
 

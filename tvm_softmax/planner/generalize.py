@@ -35,7 +35,7 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
         dense_symbol: Size = 1
         for dim in reversed(range(len(strides))):
             stride = operand.strides[dim]
-            if stride == 0:
+            if stride == 0 or operand.repeats > 1:
                 continue
             if stride == dense:
                 strides[dim] = dense_symbol

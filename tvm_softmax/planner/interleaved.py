@@ -18,7 +18,10 @@ def can_interleave(workload: Workload) -> bool:
     if workload.reduced[-3:] != (True, False, True) or len(rounds(workload.graph)) > 1:
         return False
     run = workload.extents[-1]
-    even = all(o.strides[-2] == o.strides[-1] * run for o in (*workload.inputs, *workload.stored))
+    even = all(
+        (o.strides[-2], o.repeats) == (o.strides[-1] * run, 1)
+        for o in (*workload.inputs, *workload.stored)
+    )
     return even and all(isinstance(extent, int) and extent for extent in workload.extents[-2:])
 
 

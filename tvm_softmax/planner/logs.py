@@ -59,7 +59,11 @@ def key_of(workload: Workload) -> str:
 
     def operand(each: Operand) -> str:
         strides = "value" if each.role == "scalar" else ",".join(map(str, each.strides))
-        return f"{each.dtype} {strides}" + f" +{each.offset}" * bool(each.offset)
+        return (
+            f"{each.dtype} {strides}"
+            + f" +{each.offset}" * bool(each.offset)
+            + f" /{each.repeats}" * (each.repeats > 1)
+        )
 
     dims = zip(workload.extents, workload.reduced, strict=True)
     shape = "x".join(f"[{extent}]" if reduced else str(extent) for extent, reduced in dims)

@@ -302,7 +302,7 @@ def straddles(workload: Workload, unit: int) -> bool:
 
 def access_width(workload: Workload, plan: Plan, operand: Operand) -> int:
     """How many elements of `operand` one aligned load or store moves."""
-    if operand.strides[-1] != 1:
+    if operand.strides[-1] != 1 or operand.repeats > 1:
         return 1
     starts: list[Size] = [operand.offset, *operand.strides[:-1]]
     if is_peeled(workload, plan) and anchor(workload).strides[-1] == 1:

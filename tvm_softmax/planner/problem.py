@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..workload.interpreter import MATH
 from ..workload.merging import partial_results
 from ..workload.sizes import Size, evaluate, floor_power_of_two
 from ..workload.workload import Workload
@@ -21,6 +22,7 @@ RESIDENT_BLOCKS = 8
 SECTOR_BYTES, DRAM_BURST_BYTES, LINE_BYTES = 32, 64, 128
 # What is assumed of a symbolic size other than the axis.
 _TYPICAL_SIZE = 16
+_SLOW_FUNCTIONS = MATH.keys() - {"fma", "fabs", "floor", "ceil", "trunc", "nearbyint"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ class Problem:
         """Whether a row has more results than a softmax's two, as with a variance. Every thread
         pays for combining them, so a row should have fewer threads, in smaller blocks."""
         return len(partial_results(self.workload.graph)) > 2
+
+    @property
+    def computes_long(self) -> bool:
+        """Whether an element waits for a weight or for the math library. A thread should then hold
+        few, so that its block soon makes room for one that loads."""
+        workload = self.workload
+        calls = any(node.varies and node.op in _SLOW_FUNCTIONS for node in workload.graph.nodes)
+        weighted = any(each not in workload.early for each in workload.loaded)
+        return bool(workload.stored) and (calls or weighted)
 
     @property
     def is_narrow(self) -> bool:

@@ -21,7 +21,7 @@ from ..workload.sizes import magnitude, product
 from ..workload.workload import Operand, Workload
 from .reading import Program
 
-_LARGEST_WINDOW = 16
+_LARGEST_WINDOW = _SHORTEST_TILED_SIDE = 16
 
 
 class Match(NamedTuple):
@@ -100,6 +100,8 @@ def _only_moves(workload: Workload) -> bool:
 
 def _declined(workload: Workload, stages: Mapping[str, Stage]) -> str:
     if workload.kind == "map":
+        if _is_worth_tiling(workload):
+            return ""
         # TVM turns a plain copy into a view, as long as it can still see that it is one.
         if _only_moves(workload) or 0 in workload.lead.strides or not workload.loaded:
             return "It only moves or broadcasts data."
@@ -124,9 +126,20 @@ def _is_product(value: Expression) -> bool:
     return first.op == second.op == "read" and first.args != second.args
 
 
+def _is_worth_tiling(workload: Workload) -> bool:
+    across = geometry.transposed_dim(workload)
+    if across is None or any(each.role == "table" for each in workload.inputs):
+        return False
+    return min(magnitude(workload.extents[dim]) for dim in (across, -1)) >= _SHORTEST_TILED_SIDE
+
+
 def _moves_whole_vectors(workload: Workload) -> bool:
     """Wide, coalesced accesses are all that a map of ours has over stock's."""
-    moving = [array for array in (*workload.loaded, *workload.stored) if array.strides[-1] != 0]
+    moving = [
+        array
+        for array in (*workload.loaded, *workload.stored)
+        if array.strides[-1] != 0 and array.repeats == 1
+    ]
     plan = Plan("map", geometry.WARP, widest_vector(workload), 1)
     floats = {array.dtype for array in moving if is_float(array.dtype)}
     return (

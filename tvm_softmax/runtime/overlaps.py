@@ -36,12 +36,12 @@ def hazards_of(workload: Workload, names: Sequence[str], layouts: Sequence[Layou
         for other, name in enumerate([*names, *["another out"] * (out - len(names))]):
             low, high = byte_span(layouts[other])
             walks = {
-                (o.role, o.itemsize, o.strides, o.skipped)
+                (o.role, o.itemsize, o.strides, o.skipped, o.repeats)
                 for o in workload.inputs
                 if o.name == name
             }
             in_place = other < len(names) and walks <= {
-                ("elements", output.itemsize, output.strides, 0)
+                ("elements", output.itemsize, output.strides, 0, 1)
             }
             if high and end:
                 hazards.append(Hazard(other, out, start - high, end - low, name, in_place))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .expressions import Expression, constant, rewrite
 from .graph import RowGraph
-from .layouts import Layout, dense_strides
+from .layouts import VECTOR_BYTES, Layout, dense_strides
 from .reading import Access, Reading
 from .sizes import Size, evaluate, magnitude, product, total
 from .workload import Operand, Workload
@@ -125,10 +125,35 @@ def describe(
 
     graph = _with_numbers(graph, "stride", stride)
     count = len(inputs)
-    return Workload(reading.name, graph, extents, reduced, merged[:count], merged[count:]), results
+    workload = Workload(reading.name, graph, extents, reduced, merged[:count], merged[count:])
+    return _with_odd_runs_joined(workload), results
 
 
 _ROLES = {"load": "elements", "row_load": "rows", "scalar": "scalar", "gather": "table"}
+
+
+def _with_odd_runs_joined(workload: Workload) -> Workload:
+    """Merges the last two dimensions where only a value for each channel keeps them apart, and
+    a channel holds no whole number of vectors. Vectors can then cross from one to the next."""
+    *_, run = workload.extents
+    widest = VECTOR_BYTES // max(workload.lead.itemsize, 2)
+    is_pair = workload.reduced[-2:] == (workload.kind != "map",) * 2
+    if not is_pair or not isinstance(run, int) or run < VECTOR_BYTES // 2 or run % widest == 0:
+        return workload
+
+    def joined(operand: Operand) -> Operand | None:
+        *outer, channel, last = operand.strides
+        if channel == last * run:
+            return replace(operand, strides=(*outer, last))
+        is_constant = last == 0 and operand in workload.loaded and operand != workload.lead
+        return replace(operand, strides=(*outer, channel), repeats=run) if is_constant else None
+
+    inputs, outputs = (tuple(map(joined, each)) for each in (workload.inputs, workload.outputs))
+    if None in (*inputs, *outputs):
+        return workload
+    extents = (*workload.extents[:-2], workload.extents[-2] * run)
+    changes: Any = {"inputs": inputs, "outputs": outputs, "reduced": workload.reduced[:-1]}
+    return replace(workload, extents=extents, **changes)
 
 
 def _merge(dims: list[_Dim], kind: str, operands: int) -> list[_Dim]:

@@ -31,6 +31,8 @@ class Operand:
     skipped: int = 0
     # For a table, how many elements it has.
     size: Size = 0
+    # Along the last dimension it takes a step only once in this many elements.
+    repeats: int = 1
 
     @property
     def itemsize(self) -> int:
@@ -87,13 +89,21 @@ class Workload:
         terms = (term for each in self.graph.reductions for term in each.terms)
         reduced = {self.inputs[node.value] for node in walk(terms) if node.op == "load"}
         moving = [dim for dim, stride in enumerate(self.lead.strides) if stride != 0]
-        return [o for o in self.loaded if o in reduced or all(o.strides[d] != 0 for d in moving)]
+        return [
+            o
+            for o in self.loaded
+            if o in reduced or (o.repeats == 1 and all(o.strides[d] != 0 for d in moving))
+        ]
 
     @cached_property
     def lead(self) -> Operand:
         """The input that moves along most dimensions. Where all are gathered, a stand-in."""
         stand_in = Operand("", "float32", dense_strides(self.extents))
-        return min(self.loaded, key=lambda each: each.strides.count(0), default=stand_in)
+        return min(
+            self.loaded,
+            key=lambda each: each.strides.count(0) + (each.repeats > 1),
+            default=stand_in,
+        )
 
     @cached_property
     def compute_dtype(self) -> str:
@@ -133,7 +143,9 @@ class Workload:
 
     def is_dense(self, operand: Operand) -> bool:
         dims = zip(self.extents, operand.strides, dense_strides(self.extents), strict=True)
-        return all(extent == 1 or stride == wanted for extent, stride, wanted in dims)
+        return operand.repeats == 1 and all(
+            n == 1 or stride == wanted for n, stride, wanted in dims
+        )
 
     def with_strides(self, change: Callable[[Operand], Any], **changes: Any) -> Workload:
         inputs, outputs = (
