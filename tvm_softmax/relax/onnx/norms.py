@@ -23,7 +23,7 @@ def _trailing_axes(x: Any, attrs: Mapping[str, Any]) -> list[int]:
 def _weighted(norm: Callable[..., Any], x: Any, axes: list[int], *weights: Any) -> Any:
     """Relax's norms take a scale, and perhaps a bias, with exactly the shape of a row."""
     row, dtype = relax.ShapeExpr(shape_of(x)[axes[0] :]), x.ty.dtype
-    own, after = [], []
+    own, after = [], list[tuple[Any, Any]]()
     for weight, neutral, apply in zip(
         weights, (op.ones, op.zeros), (op.multiply, op.add), strict=False
     ):
