@@ -23,7 +23,8 @@ def test_one_result_for_each_row(op):
         ((2, 2200, 60), 6, True),
         ((2, 2100, 60), 6, False),
         ((1, 4300, 62), 2, True),
-        ((1, 4300, 64), 2, False),
+        ((1, 4300, 66), 2, False),
+        ((1, 4300, 64), 8, False),
     ],
 )
 def test_channels_last_groups_on_both_sides_of_each_threshold(shape, groups, is_interleaved):

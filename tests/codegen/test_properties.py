@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reference import OPS
 from support import inputs_for, random, run_checked, shifted
 
-from tvm_softmax.api.operators import NAMED_OPS, describe
+from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import gpu
 from tvm_softmax.planner import choose, choose_cases
 from tvm_softmax.planner import plan as geometry
@@ -16,11 +16,11 @@ from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.planner.generalize import generalize
 from tvm_softmax.planner.space import candidates, verify
 from tvm_softmax.support.dtypes import FLOATS
-from tvm_softmax.workload.layouts import dense
+from tvm_softmax.workload.layouts import Layout, dense, dense_strides
 from tvm_softmax.workload.sizes import symbol
 
 ARCHES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
-ops, dtypes = st.sampled_from(NAMED_OPS), st.sampled_from(FLOATS)
+ops, dtypes = st.sampled_from(sorted(OPS)), st.sampled_from(FLOATS)
 small_sizes = st.sampled_from([1, 2, 3, 4, 7, 8, 16, 21, 33, 64, 129, 200, 1031])
 any_sizes = st.builds(
     lambda n, m, past: (m << n) + past, st.integers(0, 22), st.integers(1, 7), st.integers(0, 1)
@@ -80,3 +80,18 @@ def test_each_plan_for_a_symbolic_axis_holds_its_longest_row(op, dtype, inner, a
     for plan, limit in cases:
         longest = workload.bind({"m": 3, "n": limit or 1 << 26})
         assert verify(longest, device, plan) is None
+
+
+@settings(max_examples=300)
+@given(dtypes, any_sizes, st.integers(1, 40), any_sizes, st.booleans(), st.sampled_from(ARCHES))
+def test_the_plan_of_a_group_norm_is_valid_at_any_size(dtype, batch, each, pixels, is_last, arch):
+    shape, device = (batch, 8 * each, pixels), parse_device(arch)
+    assume(math.prod(shape) < 1 << 34)
+    x = Layout(shape, dense_strides(shape, (0, 2, 1) if is_last else None), dtype)
+    workload, _ = describe("group_norm", {"x": x, "weight": dense(shape[1:2], dtype)}, 1, groups=8)
+    plan = choose(workload, device)
+    assert verify(workload, device, plan) is None
+    for launch in geometry.launches(workload, plan, {}):
+        launch.check()
+    general, sizes = generalize(workload, plan)
+    assert general.bind(sizes) == workload

@@ -1,8 +1,10 @@
 """Both sides of the spatial rules that depend on more than the axis's length."""
 
 import pytest
-from support import inputs_for, run_checked
+import reference
+from support import inputs_for, random, run_checked, run_planned
 
+import tvm_softmax as ts
 from tvm_softmax.planner.devices import Device
 
 # Small tensors fill the first; the second has clusters of 16.
@@ -69,3 +71,30 @@ def test_both_sides(rule):
     for shape, wanted in sides:
         plan = run_checked(op, inputs_for(op, shape, dtype, axis=1), 1, device=device)
         assert {name: getattr(plan, name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("shape", "last_like", "first_unlike"),
+    [
+        # Two vectors in a thread, up to two warps.
+        (lambda n: (600, n), 1024, 1032),
+        (lambda n: (20, n), 12288, 12296),
+        (lambda n: (20, n), 16384, 16392),
+        (lambda n: (17, n), 163_840, 163_848),
+        (lambda n: (2, n, 128), 12, 13),
+        (lambda n: (2, n, 128), 384, 385),
+    ],
+)
+def test_a_norm_is_right_on_both_sides_of_its_own_thresholds(shape, last_like, first_unlike):
+    kinds = []
+    for length in (last_like, first_unlike):
+        x, weight = random(shape(length), "float16"), random(length, "float16", seed=1)
+        result, plan = run_planned(
+            ts.rowwise(lambda x, w: ts.ops.layer_norm(x, 1, weight=w)), x, weight
+        )
+        spread = weight.reshape(-1, *[1] * (x.ndim - 2))
+        assert reference.error_ratio(result, *reference.norm(x, 1, spread)) <= 1
+        kinds.append(
+            (plan.family, plan.threads, plan.packed, plan.repeat, plan.vector, plan.items > 2)
+        )
+    assert kinds[0] != kinds[1]

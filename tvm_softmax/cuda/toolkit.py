@@ -95,7 +95,9 @@ def header_folders() -> tuple[str, ...]:
         raise MissingPartError(f"CUDA's headers were not found: run {install_hint(extra())}.")
     # torch brings no C++ library, and most kernels need none.
     cccl = find("cccl", "cuda/std/version", "include/cccl", "include", "../cuda_cccl/include")
-    return (runtime, cccl) if cccl else (runtime,)
+    # Nor the compiler's own headers, which only tensor-core products need.
+    compiler = find("nvcc", "crt/mma.h", "include", "../cuda_nvcc/include")
+    return tuple(dict.fromkeys(filter(None, (runtime, cccl, compiler))))
 
 
 def require(arch: str) -> None:

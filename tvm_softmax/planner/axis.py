@@ -68,16 +68,17 @@ def rows(problem: Problem) -> Plan:
     vectors = items_for(workload, problem.length, vector, 1)
     # Four loads in flight for each thread keep memory busy; narrow loads need more.
     wanted = max(min(problem.elements_in(DATA_REGISTERS) // vector, max(4, 16 // vector)), 1)
-    if problem.computes_long and not problem.is_heavy and vector > 1:
+    # Combining a heavy row's results over more than two warps would cost more than that gains.
+    if problem.computes_long and not (problem.is_heavy and vectors > 4 * WARP) and vector > 1:
         wanted = min(wanted, max(2, 16 // vector))
     along = min(ceil_power_of_two(ceil_div(vectors, wanted)), BLOCK)
     # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
     along = max(along, min(ceil_power_of_two(vectors), 8))
-    if problem.is_heavy and along == 8 and vectors % 8 == 4:
-        along = 4  # Idle lanes would cost more than half lines do.
     items = ceil_div(vectors, along)
     repeat = 2 if items == 1 else 1
-    plan = Plan("rows", max(along, SMALL_BLOCK), vector, items, along, repeat=repeat)
+    # A barrier should hold up no other row.
+    threads = along if problem.is_heavy and along > WARP else max(along, SMALL_BLOCK)
+    plan = Plan("rows", threads, vector, items, along, repeat=repeat)
     return (None if problem.unbounded else _held_rows(problem, plan)) or _streamed_rows(
         problem, plan
     )
@@ -133,5 +134,8 @@ def _in_small_blocks(problem: Problem, plan: Plan) -> Plan | None:
         parts = ceil_power_of_two(ceil_div(whole, items))
         if parts <= problem.device.largest_cluster:
             family = family_of(problem.workload, parts, streamed=False)
-            return Plan(family, threads, plan.vector, ceil_div(whole, parts), threads, parts=parts)
+            held = Plan(family, threads, plan.vector, ceil_div(whole, parts), threads, parts=parts)
+            # Weights that change inside a vector need the registers that packing saves.
+            crosses = any(each.repeats > 1 for each in problem.workload.loaded)
+            return replace(held, packed=crosses and can_pack_here(problem, held))
     return None

@@ -18,6 +18,7 @@ from .problem import (
     LINE_BYTES,
     RESIDENT_BLOCKS,
     SECTOR_BYTES,
+    SMALL_BLOCK,
     Problem,
 )
 from .sharing import doubled, spread, streamed
@@ -106,19 +107,25 @@ def streamed_positions(problem: Problem) -> Plan:
 
 
 def interleaved(problem: Problem) -> Plan | None:
-    """For runs that leave most of a cache line to other rows, in a tensor worth three launches."""
+    """For runs that share their sectors with other rows, in a tensor worth three launches."""
     workload = problem.workload
     if problem.plain or problem.unbounded or not can_interleave(workload):
         return None
     run = problem.guess(workload.extents[-1])
     size = problem.guess(workload.rows) * problem.length * problem.itemsize
-    if run * problem.itemsize >= LINE_BYTES or size < _WORTH_INTERLEAVING:
+    fills_sectors = run * problem.itemsize % SECTOR_BYTES == 0
+    if fills_sectors or run * problem.itemsize >= LINE_BYTES or size < _WORTH_INTERLEAVING:
         return None
     positions = replace(problem, workload=as_positions(workload), length=problem.length // run)
-    tile = replace(tile_of(positions, positions.position_vector, LINE_BYTES), repeat=1)
-    items = min(max(positions.elements_in(DATA_REGISTERS // 2) // tile.vector, 1), tile.items)
+    vector = min(positions.position_vector, 2 if problem.is_heavy else 4)
+    across = tile_of(positions, vector, LINE_BYTES).position_threads
+    along = SMALL_BLOCK // across
+    tile = Plan(
+        "split", SMALL_BLOCK, vector, max(ceil_div(positions.length, along), 1), along, across
+    )
+    items = min(max(positions.elements_in(DATA_REGISTERS // 2) // 4, 1), tile.items)
     steps = ceil_div(tile.items, items)
-    parts = min(positions.parts_to_fill(tile, RESIDENT_BLOCKS), floor_power_of_two(steps))
+    parts = min(positions.parts_to_fill(tile, 2 * RESIDENT_BLOCKS), floor_power_of_two(steps))
     parts = max(parts, ceil_power_of_two(ceil_div(steps, MOST_STEPS)))
     parts = min(parts, floor_power_of_two(MOST_PARTIALS_PER_THREAD * COMBINING_THREADS // run))
-    return replace(tile, family="split", items=items, parts=parts, streamed=True, interleaved=True)
+    return replace(tile, items=items, parts=parts, streamed=True, interleaved=True)

@@ -65,7 +65,7 @@ def _narrow_slice(problem: Problem) -> Plan | None:
 
 def _heavy_tile(problem: Problem) -> Plan | None:
     """Each position in a thread takes registers for all its results, so a thread has just two."""
-    if not problem.is_heavy or problem.is_narrow:
+    if not problem.is_heavy or problem.guess(problem.workload.inner) <= 2 * WARP:
         return None
     vector = min(widest_vector(problem.workload), 2)
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
@@ -73,8 +73,9 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     across = min(WARP if along <= 2 or vector == 1 else WARP // 2, BLOCK // along)
     if across * vector * problem.itemsize < DRAM_BURST_BYTES:
         return None
+    repeat = 2 if 2 * problem.length <= items else 1
     items = max(ceil_div(problem.length, along), 1)
-    return Plan("spatial", max(along * across, SMALL_BLOCK), vector, items, along, across)
+    return Plan("spatial", max(along * across, SMALL_BLOCK), vector, items, along, across, repeat)
 
 
 def _in_one_block(problem: Problem) -> Plan | None:
@@ -86,8 +87,11 @@ def _in_one_block(problem: Problem) -> Plan | None:
         vector, held = vector // 2, alone  # One thread then holds the axis, and needs no barrier.
     elif length * vector > held:
         vector = problem.position_vector
+    widest = max(each.itemsize for each in workload.outputs)
+    if widest > itemsize and length * itemsize < 4 * widest and not workload.stored:
+        vector = min(vector, VECTOR_BYTES // widest)  # The results are much of the traffic.
     most = max(held, vector)
-    if geometry.straddles(workload, VECTOR_BYTES):
+    if geometry.straddles(workload, VECTOR_BYTES) and not problem.computes_long:
         held = problem.elements_in(_DATA_REGISTERS_OF_NARROW_LOADS)
     # A sector that two blocks write at different times costs as much as several whole ones.
     narrowest = LINE_BYTES * (2 if geometry.straddles(workload, SECTOR_BYTES) else 1)
