@@ -121,6 +121,8 @@ def missed_families():
 
 def is_clean(tool, part, parts):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    # cuda-bindings asks the driver for functions that it may lack. We check our own calls.
+    command += ["--report-api-errors", "no"]
     command += [sys.executable, __file__, "--exercise", str(part), str(parts)]
     done = subprocess.run(command, capture_output=True, text=True)
     report = done.stdout + done.stderr if done.returncode else done.stdout.splitlines()[-1]

@@ -146,3 +146,16 @@ def test_scales_that_arrive_as_the_model_runs_are_refused_by_name():
     model = cases.model("(float[2,3] x, float[2] s) => (float[?,?] y)", "y = Resize(x, , s)")
     with pytest.raises(ValueError, match="scales must be known when the model is compiled"):
         imported(model)
+
+
+@pytest.mark.parametrize("scale", [8, 2.7])
+def test_an_argmax_finds_the_largest_of_values_that_it_computes(scale):
+    """On a GPU, the products of the resize must round alike for the maximum and for the search."""
+    model = cases.model(
+        "(float[1,19,12,16] x) => (int64[?,?,?] y)",
+        'wide = Resize<mode="linear">(x, , scales) y = ArgMax<axis=1, keepdims=0>(wide)',
+        scales=np.array([1, 1, scale, scale], "float32"),
+    )
+    x, built = normal(1, 19, 12, 16), Built(imported(model))
+    assert (len(built.ours), built.stock) == (1, [])
+    assert np.mean(built(x) != cases.reference(model, {"x": x})) < 1e-3

@@ -78,5 +78,5 @@ def test_an_entropy_that_tests_its_probabilities():
 
 def test_a_product_is_rounded_before_its_maximum_is_taken_away():
     f = ts.rowwise(lambda x: topi.nn.softmax(te.compute(x.shape, lambda i, j: x[i, j] * 1e30)))
-    assert "fmaf" in ts.build(f, (4, 100)).source
+    assert "__fmul_rn" in ts.build(f, (4, 100)).source
     assert (f(random((4, 100))).sum(1) == 1).all()

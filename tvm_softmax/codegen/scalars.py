@@ -29,6 +29,7 @@ _OPERATORS = {
 # {f} is the suffix of the math library's float32 functions.
 _FLOAT = {
     "div": "{0} / {1}",
+    "rounded_mul": "__{kind}mul_rn({0}, {1})",
     "mod": "fmod{f}({0}, {1})",
     "max_number": "fmax{f}({0}, {1})",
     "min_number": "fmin{f}({0}, {1})",
@@ -122,7 +123,7 @@ def _formula(node: Expression, args: Sequence[str]) -> str:
     formulas = _ANY_TYPE | (_FLOAT if is_float(node.dtype) else _INTEGER)
     if op not in formulas:
         raise ValueError(f"{op} needs a floating-point value, not {node.dtype}")
-    return formulas[op].format(*args, f=suffix)
+    return formulas[op].format(*args, f=suffix, kind=suffix or "d")
 
 
 def _statements(

@@ -39,6 +39,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = MATH | {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "rounded_mul": np.multiply,
     "div": _quotient,
     "mod": np.fmod,
     "floordiv": np.floor_divide,

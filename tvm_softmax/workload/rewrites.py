@@ -63,14 +63,15 @@ def simplified(outputs: Sequence[Expression], length: Size) -> list[Expression]:
         return folded(node)
 
     outputs = rewrite(outputs, rule)
-    # A product that the compiler fuses into `logit - max` in one place and not in another would
-    # let the largest logit exceed the maximum.
-    products = {n.args[0] for n in walk(outputs) if n.op == "max" and n.args[0].op == "mul"}
+    # The compiler may fuse a product into a sum in one place and not in another. The largest logit
+    # would then exceed the maximum, and an argmax find nothing that equals it.
+    compared = walk((n.args[0] for n in walk(outputs) if n.op in ("max", "min")), is_reduction)
+    products = {node for node in compared if node.op == "mul"}
     made: dict[Expression, Expression] = {}
     for node in walk(outputs):
         made[node] = node.with_args(made[arg] for arg in node.args)
         if node in products and node.dtype.startswith("float"):
-            made[node] = apply("fma", *made[node].args, constant(-0.0, node.dtype))
+            made[node] = apply("rounded_mul", *made[node].args)
     return [made[output] for output in outputs]
 
 
