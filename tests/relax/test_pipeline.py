@@ -212,7 +212,7 @@ def test_a_cast_to_16_bits_inside_a_map_still_rounds():
     [
         (op.matmul, [((1, 64), F32), ((64, 32), F32)]),
         (lambda x: op.nn.avg_pool2d(x, (2, 2), (2, 2)), [((1, 2, 8, 8), F32)]),
-        (lambda x: op.exp(op.permute_dims(x)), [((64, 64), F32)]),
+        (lambda x: op.exp(op.permute_dims(x)), [((64, 15), F32)]),
         (lambda x: op.reshape(x, (64,)), [((8, 8), F32)]),
         (op.add, [((64, 7), F32), ((7,), F32)]),
         (lambda x: op.nn.max_pool2d(x, (3, 3), (2, 2), (1, 1)), [((1, 2, 8, 8), F32)]),
@@ -265,3 +265,11 @@ def test_a_bad_target_or_folder_of_records_is_refused(tmp_path):
         ts.relax.pipeline("llvm")
     with pytest.raises(ValueError, match="records must name a folder"):
         ts.relax.pipeline(target(), records=tmp_path / "absent")
+
+
+@pytest.mark.parametrize("batch", [2, "n"])
+def test_a_transpose_that_remains_is_tiled(batch):
+    built = Built(module_of(lambda x: op.permute_dims(x, [0, 2, 1]), ((batch, 68, 16), F32)))
+    x = normal(2, 68, 16)
+    assert "over positions" in built.ours[0]
+    np.testing.assert_array_equal(built(x), x.transpose(0, 2, 1))

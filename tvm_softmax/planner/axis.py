@@ -76,8 +76,8 @@ def rows(problem: Problem) -> Plan:
     along = max(along, min(ceil_power_of_two(vectors), 8))
     items = ceil_div(vectors, along)
     repeat = 2 if items == 1 else 1
-    # A barrier should hold up no other row.
-    threads = along if problem.is_heavy and along > WARP else max(along, SMALL_BLOCK)
+    # A heavy row's barriers should hold up no other row.
+    threads = (along if along > WARP else BLOCK) if problem.is_heavy else max(along, SMALL_BLOCK)
     plan = Plan("rows", threads, vector, items, along, repeat=repeat)
     return (None if problem.unbounded else _held_rows(problem, plan)) or _streamed_rows(
         problem, plan
@@ -127,15 +127,14 @@ def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
 
 
 def _in_small_blocks(problem: Problem, plan: Plan) -> Plan | None:
-    """The cluster with the fewest threads that holds a row. Past those, a second read wins."""
+    """A cluster that holds the row. Where that takes larger blocks, a second read is quicker."""
     items = max(problem.elements_in(_HEAVY_REGISTERS) // plan.vector, 1)
-    for threads in (SMALL_BLOCK, BLOCK):
-        whole = ceil_div(plan.items * plan.axis_threads, threads)
-        parts = ceil_power_of_two(ceil_div(whole, items))
-        if parts <= problem.device.largest_cluster:
-            family = family_of(problem.workload, parts, streamed=False)
-            held = Plan(family, threads, plan.vector, ceil_div(whole, parts), threads, parts=parts)
-            # Weights that change inside a vector need the registers that packing saves.
-            crosses = any(each.repeats > 1 for each in problem.workload.loaded)
-            return replace(held, packed=crosses and can_pack_here(problem, held))
-    return None
+    whole = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK)
+    parts = ceil_power_of_two(ceil_div(whole, items))
+    if parts > problem.device.largest_cluster:
+        return None
+    family, items = family_of(problem.workload, parts, streamed=False), ceil_div(whole, parts)
+    held = Plan(family, SMALL_BLOCK, plan.vector, items, SMALL_BLOCK, parts=parts)
+    # Weights that change inside a vector need the registers that packing saves.
+    crosses = any(each.repeats > 1 for each in problem.workload.loaded)
+    return replace(held, packed=crosses and can_pack_here(problem, held))

@@ -67,10 +67,12 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     """Each position in a thread takes registers for all its results, so a thread has just two."""
     if not problem.is_heavy or problem.guess(problem.workload.inner) <= 2 * WARP:
         return None
-    vector = min(widest_vector(problem.workload), 2)
+    if widest_vector(problem.workload) == 1:
+        return None  # Odd tiles share sectors, and must be wide.
+    vector = 2
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
     along = ceil_power_of_two(ceil_div(problem.length, max(items, 1)))
-    across = min(WARP if along <= 2 or vector == 1 else WARP // 2, BLOCK // along)
+    across = min(WARP if along <= 2 else WARP // 2, BLOCK // along)
     if across * vector * problem.itemsize < DRAM_BURST_BYTES:
         return None
     repeat = 2 if 2 * problem.length <= items else 1

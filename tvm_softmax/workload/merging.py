@@ -157,7 +157,10 @@ def _about_own_mean(total: Expression) -> _Rewrite | None:
         return None
     one = constant(1, dtype)
     count = apply("sum", one)
-    mean = apply("mul", plain, approximate(apply("div", one, apply("max_number", count, one))))
+    # Rounded, as the deviations and the moves must be about the very same number.
+    mean = apply(
+        "rounded_mul", plain, approximate(apply("div", one, apply("max_number", count, one)))
+    )
     deviation = apply("sub", x, mean)
     linear, squares = apply("sum", deviation), apply("sum", apply("mul", deviation, deviation))
 
