@@ -79,6 +79,8 @@ def group_norm(
         raise ValueError("the number of channels must be known")
     if groups < 1 or channels % groups:
         raise ValueError(f"{channels} channels do not divide into {groups} groups")
+    if not channels:
+        return te.compute(x.shape, lambda *i: x(*i), "no_groups")
     each = channels // groups
 
     def grouped(name: str, whole: Any, dim: int) -> Any:

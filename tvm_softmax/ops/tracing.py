@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 from tvm import te, topi
 
 from ..support.dtypes import NARROW
@@ -99,7 +100,12 @@ def _noted_cast(stock: Any, *args: Any) -> Any:
     return result
 
 
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _operated(stock: Any, a: Any, b: Any, span: Any) -> Any:
+    a, b = _plain(a), _plain(b)
     is_wide = any(not isinstance(v, int | float) and dtype_of(v) == "float64" for v in (a, b))
     a, b = (tir.const(v, "float64") if is_wide and isinstance(v, float) else v for v in (a, b))
     result, trace = stock(a, b, span), _current.get()
@@ -115,6 +121,7 @@ def _operated(stock: Any, a: Any, b: Any, span: Any) -> Any:
 
 def _divided(which: int, stock: Any, a: Any, b: Any, span: Any) -> Any:
     """NumPy's floor quotient or remainder."""
+    a, b = _plain(a), _plain(b)
     dtypes = [dtype_of(each) for each in (a, b) if not isinstance(each, int | float)]
     dtype = next((each for each in dtypes if "float" in each), None)
     if dtype is None:

@@ -15,9 +15,10 @@ from .expressions import (
     constant,
     holds,
     is_reduction,
+    rewrite,
     walk,
 )
-from .graph import Reduction
+from .graph import Reduction, sides
 from .indices import Axis, Index, divided, unraveled
 from .sizes import Size, Symbolic, count, exact_quotient, magnitude
 
@@ -118,7 +119,7 @@ class Inliner:
         own, values = (*indices, *along), dict[Expression, Value]()
         root = stage.value
         if is_single and is_reduction(root):
-            root = Reduction.of(root).terms[root.value or 0]
+            root = _of_one_element(root)
         for node in walk([root]):
             self._steps += 1
             if self._steps > _MOST_STEPS:
@@ -167,6 +168,16 @@ class Inliner:
             inside += [holds("ge", at, constant(0, "int64")), holds("lt", at, end)]
         args = reduce(_binary("add"), offset), reduce(_binary("and"), inside)
         return Expression("gather", dtype, args, (key, None))
+
+
+def _of_one_element(result: Expression) -> Expression:
+    reduction = Reduction.of(result)
+    if result.op != "reduce":
+        return reduction.terms[0]
+    given: dict[Expression, Expression] = {}
+    for index, pair in enumerate(zip(reduction.identities, reduction.terms, strict=True)):
+        given |= zip(sides(index, pair[1].dtype), pair, strict=True)
+    return rewrite([reduction.combiners[result.value]], given=given)[0]
 
 
 def _binary(op: str) -> Any:

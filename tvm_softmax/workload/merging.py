@@ -113,7 +113,10 @@ def _online_sum(total: Expression) -> _Rewrite | None:
     if total.op != "sum" or found is None:
         return None
     is_moment = term in (first_moment(found.value, True), first_moment(found.value, False))
-    if not is_moment and (term.op == "select" or _uses(term, found.peak, but_in=found.value)):
+    # One factor rescales the sum only if the exponential is in each term once: not in e * e.
+    others = [*term.args] if term.op == "mul" else [found.value]
+    others.remove(found.value)
+    if not is_moment and (term.op == "select" or found.peak in results_in(others)):
         return None
     # A part of nothing but -inf must sum to 0, not to NaN.
     is_bare, zero = found.shift is found.peak, constant(0, dtype)

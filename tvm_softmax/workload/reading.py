@@ -88,6 +88,15 @@ def _find_axes(
     return axes, axes, []
 
 
+def _gathers_whole(node: Expression, axes: Sequence[Axis]) -> bool:
+    """Whether it is a gather that moves along every axis, and in no sliding window."""
+    if node.op != "gather":
+        return False
+    loads = (n for n in walk(node.args, is_reduction) if n.op in ("load", "row_load"))
+    indices = [index for load in loads for index in load.value[1]]
+    return set(_axes_of(indices)) == set(axes) and all(i.is_one_to_one for i in indices)
+
+
 def _check_rows(inliner: Inliner, axes: Sequence[Axis], values: Sequence[Expression]) -> None:
     (stage, rows), *others = inliner.reductions
     everywhere = _loads(values)
@@ -97,7 +106,8 @@ def _check_rows(inliner: Inliner, axes: Sequence[Axis], values: Sequence[Express
         if set(_axes_of(indices)) == set(axes) and all(i.is_one_to_one for i in indices)
     ]
     # A resize has no fixed walk to check. With a second input it would be a convolution.
-    if not whole and (len(set(everywhere)) > 1 or any(indices for _, indices in everywhere)):
+    is_product = len(set(everywhere)) > 1 or any(indices for _, indices in everywhere)
+    if not whole and is_product and not any(_gathers_whole(n, axes) for n in walk(values)):
         if other := next((each for each, own in others if own != rows), None):
             raise refusal(other, f"reduces other axes than stage {stage.name!r}")
         raise refusal(stage, "uses an element in several rows, as a matrix product or a scan does")

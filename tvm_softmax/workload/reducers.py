@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
 from ..support.dtypes import is_float
-from .expressions import Expression, apply, extreme, rewrite, walk
+from .expressions import Expression, apply, extreme, holds, rewrite, walk
 from .graph import Reduction, sides
 from .interpreter import FUNCTIONS, combined
 from .rewrites import folded
@@ -33,6 +34,26 @@ def reduced(
     }:
         return None
     starts = [_unbounded(each) for each in identities]
+    # Some reducers make NaN of an infinite start, or of two parts without elements.
+    return _results(terms, starts, combiners, where) or _results(
+        terms, identities, _skipping(identities, combiners), where
+    )
+
+
+def _skipping(starts: Sequence[Expression], combiners: Sequence[Expression]) -> list[Expression]:
+    """Combiners that pass over a part without elements."""
+    pairs = [sides(index, start.dtype) for index, start in enumerate(starts)]
+    tests = (holds("eq", right, start) for (_, right), start in zip(pairs, starts, strict=True))
+    is_empty = reduce(lambda a, b: holds("and", a, b), tests)
+    return [apply("select", is_empty, p[0], c) for p, c in zip(pairs, combiners, strict=True)]
+
+
+def _results(
+    terms: Sequence[Expression],
+    starts: Sequence[Expression],
+    combiners: Sequence[Expression],
+    where: Expression | None,
+) -> list[Expression] | None:
     if where and not where.equals(True):
         terms = [apply("select", where, *pair) for pair in zip(terms, starts, strict=True)]
     results = []
@@ -41,6 +62,8 @@ def reduced(
         is_simple = combiner.op in _KINDS and set(combiner.args) == set(sides(index, term.dtype))
         if is_simple and start.equals(Reduction.of(simple).identities[0].value):
             results.append(simple)
+        elif is_simple and simple.op != "sum":  # A start such as 0 bounds every term.
+            results.append(apply(simple.op, apply(f"{simple.op}imum", term, start)))
     if len(results) == len(terms):
         return results
     reduction = Reduction.of(Expression("reduce", terms[0].dtype, (*terms, *starts, *combiners), 0))
