@@ -28,10 +28,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     runpy.run_path("example.py")
 
 
-@pytest.mark.parametrize("module", ["functions", "building", "user_function"])
+@pytest.mark.parametrize("module", ["api.functions", "kernels.building", "api.user_function"])
 def test_docstrings(module):
     outcome = doctest.testmod(
-        importlib.import_module(f"tvm_softmax.api.{module}"), extraglobs={"np": np, "topi": topi}
+        importlib.import_module(f"tvm_softmax.{module}"), extraglobs={"np": np, "topi": topi}
     )
     assert (outcome.failed, outcome.attempted > 0) == (0, True)
 

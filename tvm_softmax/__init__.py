@@ -9,7 +9,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from .support.version import __version__ as __version__
+
 __all__ = [
     "Kernel",
     "argmax",
@@ -35,11 +36,10 @@ __all__ = [
 # The first release's module paths keep working.
 importlib.import_module(".aliases", __name__)
 _SUBPACKAGES = ("ops", "relax", "relay", "torch")
-_MODULE_OF = {"Kernel": "kernel", "build": "building"}
-_MODULE_OF |= dict.fromkeys(("elementwise", "rowwise"), "user_function")
+_MODULE_OF = {"Kernel": "kernels.kernel", "build": "kernels.building"}
+_MODULE_OF |= dict.fromkeys(("elementwise", "rowwise"), "api.user_function")
 
 if TYPE_CHECKING:
-    from .api.building import build
     from .api.functions import (
         argmax,
         argmin,
@@ -58,8 +58,9 @@ if TYPE_CHECKING:
         softmax,
         softmax_backward,
     )
-    from .api.kernel import Kernel
     from .api.user_function import elementwise, rowwise
+    from .kernels.building import build
+    from .kernels.kernel import Kernel
 
 
 def __getattr__(name: str) -> Any:
@@ -68,7 +69,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f".api.{_MODULE_OF.get(name, 'functions')}", __name__)
+    module = importlib.import_module(f".{_MODULE_OF.get(name, 'api.functions')}", __name__)
     globals()[name] = getattr(module, name)
     return globals()[name]
 

@@ -7,10 +7,10 @@ import queue
 import threading
 from contextlib import ExitStack
 
-from .. import __version__
 from ..planner.devices import Device
 from ..planner.logs import EMULATOR
 from ..support.errors import DeviceError
+from ..support.version import __version__
 from .job import Job
 from .rpc import Session, check_reachable
 from .runner import Json, Runner

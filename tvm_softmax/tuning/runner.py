@@ -11,13 +11,13 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
-from .. import __version__
 from ..measure.arrays import Arrays
 from ..measure.byte_kernels import SOURCE
 from ..measure.machines import Launches, process_machine
 from ..planner.logs import plan_from
 from ..runtime.programs import Program, bind
 from ..support.errors import DeviceError
+from ..support.version import __version__
 from ..workload import serial
 from ..workload.workload import Workload
 from .worker import CallError, Worker

@@ -8,6 +8,9 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..api.definitions import described
+from ..api.operators import NAMED_OPS, OPERANDS, definition_of, inputs_of, options_of, parse_options
+from ..api.user_function import UserFunction, input_names
 from ..cuda import gpu
 from ..planner.devices import Device
 from ..runtime.calls import Described, Options
@@ -15,10 +18,7 @@ from ..support.dtypes import is_float, parse_dtype
 from ..workload.describing import with_sizes
 from ..workload.layouts import LARGEST_TENSOR, NUMBER, Layout, dense
 from ..workload.sizes import Size, symbol
-from .definitions import described
 from .kernel import Kernel
-from .operators import NAMED_OPS, OPERANDS, definition_of, inputs_of, options_of, parse_options
-from .user_function import UserFunction, input_names
 
 
 class _Shapes:

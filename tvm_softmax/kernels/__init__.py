@@ -1,0 +1,1 @@
+"""Kernels that are built ahead: `build`, and how a `Kernel` is timed and shown."""
