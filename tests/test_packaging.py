@@ -28,7 +28,7 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel(wheel, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
-    for needed in ("py.typed", "emulator/cuda_on_cpu.h", "tuning_logs/README.md"):
+    for needed in ("py.typed", "cuda/emulator/cuda_on_cpu.h", "tuning_logs/README.md"):
         assert f"tvm_softmax/{needed}" in names
 
     new = tmp_path / "new"

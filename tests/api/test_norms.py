@@ -107,6 +107,10 @@ def test_in_place_and_built_with_symbolic_sizes():
     assert (ts.layer_norm(random((3, 1)), bias=np.float32([2])) == 2).all()
 
 
+def test_group_norm_of_no_channels():
+    assert ts.group_norm(np.zeros((2, 0, 5), "float32"), 2).shape == (2, 0, 5)
+
+
 X = np.ones((2, 30, 4), "float32")
 
 

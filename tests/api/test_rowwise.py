@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from graphs import EXPECTED, assert_as_numpy, entropy, l2_norm, quantise, softmax
+from reference import error_ratio, norm
 from support import WAYS, random, run_planned
 from tvm import te, topi
 
@@ -145,6 +146,91 @@ def test_a_reducer_of_ones_own(way):
     first, product = ts.rowwise(lambda x: (topi.argmax(x, axis), topi.prod(topi.sign(x), axis)))(x)
     np.testing.assert_array_equal(first, x.argmax(axis))
     np.testing.assert_array_equal(product, np.sign(x).prod(axis))
+
+
+def test_the_square_of_an_exponential_is_summed_right_in_parts():
+    def function(x):
+        powers = topi.exp(x - topi.max(x, 1, keepdims=True))
+        return topi.sum(powers * powers, 1)
+
+    x = random((1, 200_003))
+    expected = np.exp(2 * (x.astype(float) - x.max())).sum(1)
+    np.testing.assert_allclose(ts.rowwise(function)(x), expected, 2e-5)
+
+
+def test_a_gather_beside_a_second_input():
+    def embedded(table, tokens, weight):
+        return topi.nn.layer_norm(topi.take(table, tokens, 0), weight, weight, [1])
+
+    table, tokens, weight = random((9, 6)), np.array([8, 0, 3, 3]), random(6, seed=1)
+    result = ts.rowwise(embedded)(table, tokens, weight)
+    assert error_ratio(result, *norm(table[tokens], 1, weight, weight)) <= 1
+    pair = table, random((9, 5), seed=2)
+    result = ts.rowwise(lambda *pair: topi.nn.softmax(topi.concatenate(pair, 1)))(*pair)
+    np.testing.assert_allclose(result, softmax(np.hstack(pair).astype(float), 1), 2e-5)
+
+
+def _online_softmax(a, b):
+    peak = te.max(a[0], b[0])
+    return peak, a[1] * te.exp(a[0] - peak) + b[1] * te.exp(b[0] - peak)
+
+
+def _welford(a, b):
+    count, step = a[0] + b[0], b[1] - a[1]
+    share = b[0] / count
+    return count, a[1] + step * share, a[2] + b[2] + step * step * a[0] * share
+
+
+# The combiner, its start, an element's terms, and the results for NumPy rows.
+REDUCERS = {
+    "online-softmax": (
+        _online_softmax,
+        [np.finfo("float32").min, 0],
+        lambda x: (x, tvm.tirx.const(1.0)),
+        lambda x: (x.max(1), 1 / softmax(x, 1).max(1)),
+    ),
+    "welford": (
+        _welford,
+        [0, 0, 0],
+        lambda x: (tvm.tirx.const(1.0), x, tvm.tirx.const(0.0)),
+        lambda x: ([x.shape[1]] * len(x), x.mean(1), x.var(1) * x.shape[1]),
+    ),
+    "max-from-0": (lambda a, b: te.max(a, b), [0], lambda x: x, lambda x: x.max(1, initial=0)),
+}
+
+
+@pytest.mark.parametrize("length", [1, 1001])
+@pytest.mark.parametrize("name", REDUCERS)
+def test_reducers_that_users_write(name, length):
+    combine, starts, terms, expected = REDUCERS[name]
+
+    def start(*dtypes):
+        values = [tvm.tirx.const(float(value), "float32") for value in starts]
+        return values if len(values) > 1 else values[0]
+
+    def function(x):
+        k, reducer = te.reduce_axis((0, length)), te.comm_reducer(combine, start)
+        return te.compute((3,), lambda i: reducer(terms(x[i, k]), axis=k))
+
+    x = random((3, length)) + np.float32([[-50], [5], [50]])
+    np.testing.assert_allclose(ts.rowwise(function)(x), expected(x.astype(float)), 2e-5)
+
+
+def test_floor_division_by_numpys_scalars():
+    def function(x):
+        return te.compute(x.shape, lambda i: x[i // np.int64(2)] % np.float32(2) + x[i] // two)
+
+    x, two = random(9), np.float64(2)
+    np.testing.assert_allclose(ts.rowwise(function)(x), x[np.arange(9) // 2] % 2 + x // 2, 1e-6)
+
+
+def test_global_pools():
+    x = random((2, 3, 5, 7))
+    f = ts.rowwise(lambda x: (topi.nn.global_pool(x, "avg"), topi.nn.global_pool(x, "max")))
+    expected = x.mean((2, 3), keepdims=True), x.max((2, 3), keepdims=True)
+    np.testing.assert_allclose(f(x), expected, 2e-5, 1e-6)
+    with pytest.raises(ValueError, match="not row-wise"):
+        ts.rowwise(lambda x: topi.nn.adaptive_pool(x, (2, 2), "avg"))(x)
 
 
 def test_division_by_a_rows_value_rounds_as_a_true_one():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tvm
-from reference import OPS
+from reference import OPS, error_ratio, norm
 from support import assert_right, inputs_for, random
 from tvm import te
 
@@ -20,13 +20,20 @@ def evaluate(define, inputs):
     return out.numpy()
 
 
-@pytest.mark.parametrize("op", NAMED_OPS)
+@pytest.mark.parametrize("op", [op for op in NAMED_OPS if op != "group_norm"])
 def test_every_definition(op):
     inputs = inputs_for(op, (3, 50, 4), "float16", 1)
     options = {} if OPS[op].kind == "map" else {"axis": 1}
     result = evaluate(lambda **tensors: getattr(ts.ops, op)(**tensors, **options), inputs)
-    assert result.dtype == "float16"
+    assert result.dtype == ("int64" if op.startswith("arg") else "float16")
     assert_right(op, inputs, result, 1)
+
+
+def test_group_norm():
+    x = random((3, 50, 4), "float16")
+    result = evaluate(lambda x: ts.ops.group_norm(x, 5), {"x": x})
+    assert result.dtype == "float16"
+    assert error_ratio(result, *norm(x.reshape(3, 5, 40), 2)) <= 1
 
 
 def test_options_and_several_axes():

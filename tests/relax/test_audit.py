@@ -105,8 +105,12 @@ def test_an_open_size_other_than_the_batch_must_be_given(audit):
 
 
 def test_what_our_pipeline_leaves_alone_is_not_called_cured():
-    module = module_of(op.permute_dims, (("n", 2048), "float32"))
-    assert causes(ts.relax.audit(module, sizes={"n": 2048})) == {("strided-access", False)}
+    def pooled(x):
+        return op.nn.max_pool1d(x, 3, strides=64)
+
+    for function, is_cured in ((pooled, False), (op.permute_dims, True)):
+        module = module_of(function, ((1, "n", 2048), "float32"))
+        assert causes(ts.relax.audit(module, sizes={"n": 2048})) == {("strided-access", is_cured)}
     with pytest.raises(ValueError, match=r"sizes must give .*: n"):
         ts.relax.audit(module)
 

@@ -37,8 +37,8 @@ def test_an_onnx_head_matches_onnxruntime(head, sizes, calls):
     make, op, family = HEADS[head]
     model = make(sizes)
     built = Built(imported(model))
-    assert built.ops == [op]
-    assert f"{family}:" in built.ours[0]
+    assert built.ops == ["elementwise"] * (head == "ssd") + [op]  # The first is its transpose.
+    assert f"{family}:" in built.ours[-1]
     for values in calls:
         inputs = cases.random_inputs(model, **values)
         tolerance = 1e-3 if head == "half-sum" else 1e-4

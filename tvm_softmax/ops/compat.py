@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from ..cuda.toolkit import preload_cudart
@@ -61,6 +62,14 @@ def dtype_of(expression: Any) -> str:
 
 def is_scalar(value: Any) -> bool:
     return tvm.ir.is_prim_expr(value) if HAS_S_TIR else isinstance(value, tir.PrimExpr)
+
+
+def with_zeros(expression: Any, variables: Iterable[Any]) -> Any:
+    """`expression`, simplified for the case that each of `variables` is 0."""
+    analyzer = (tvm.sym if HAS_S_TIR else tvm.arith).Analyzer()
+    for variable in variables:
+        analyzer.bind(variable, tir.const(0, dtype_of(variable)))
+    return analyzer.simplify(expression)
 
 
 def structural_equal(first: Any, second: Any) -> bool:

@@ -13,7 +13,8 @@ from ..workload.graph import sides
 from ..workload.inlining import MOST_NODES, TOO_LARGE, Stage, refusal
 from ..workload.reading import Reading, read
 from ..workload.reducers import reduced
-from .compat import dtype_of
+from ..workload.sizes import Size
+from .compat import dtype_of, with_zeros
 from .translation import OPERATOR, Translator, Unreadable, rounded_constants
 
 ANY_ORDER = "has a reducer whose result depends on the order of the elements"
@@ -77,9 +78,16 @@ def _computed(stage: Stage, tensor: Any, translator: Translator) -> Stage:
     def translated(node: Any) -> Expression:
         return rounded_constants(translator.expression(node, scope, operator))
 
+    def extent(axis: Any) -> Size:
+        try:
+            return translator.size(axis.dom.extent, scope)
+        except Unreadable:  # A global pool finds the ends of its one window from its index.
+            single = [each.var for each in op.axis if translator.size(each.dom.extent) == 1]
+            return translator.size(with_zeros(axis.dom.extent, single), scope)
+
     if type(body).__name__ != "Reduce":
         return stage._replace(value=translated(body), operator=operator)
-    extents = tuple(translator.size(axis.dom.extent, scope) for axis in op.reduce_axis)
+    extents = tuple(map(extent, op.reduce_axis))
     for axis in op.reduce_axis:
         if translator.size(axis.dom.min, scope) != 0:
             scope[axis.var] = apply("add", translated(axis.dom.min), scope[axis.var])
