@@ -15,6 +15,7 @@ from .fusion import Fuse
 from .launch_guards import drop_empty_kernels, skip_empty_launches
 from .legalizing import Legalize, drop_softmax_before_argmax
 from .rule import Rule
+from .short_windows import ShortWindows
 from .small_products import SmallProducts
 
 
@@ -57,7 +58,7 @@ def pipeline(
     target = checked_target(target)
     passes = [
         *fusing_passes(target, keep_softmax),
-        dlight.ApplyDefaultSchedule(Rule(records), SmallProducts()),
+        dlight.ApplyDefaultSchedule(Rule(records), ShortWindows(), SmallProducts()),
         drop_empty_kernels,
         stock.legalize_passes(target)[-1],
         *stock.dataflow_lower_passes(target),
