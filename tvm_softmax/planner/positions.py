@@ -68,7 +68,7 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     if not problem.is_heavy or problem.guess(problem.workload.inner) <= 2 * WARP:
         return None
     if widest_vector(problem.workload) == 1:
-        return None  # Odd tiles share sectors, and must be wide.
+        return _in_one_block(problem) or _odd_heavy_tile(problem)
     vector = 2
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
     along = ceil_power_of_two(ceil_div(problem.length, max(items, 1)))
@@ -78,6 +78,17 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     repeat = 2 if 2 * problem.length <= items else 1
     items = max(ceil_div(problem.length, along), 1)
     return Plan("spatial", max(along * across, SMALL_BLOCK), vector, items, along, across, repeat)
+
+
+def _odd_heavy_tile(problem: Problem) -> Plan | None:
+    """Odd tiles share sectors, and must be wide. A larger block combines its many results more
+    quickly than a cluster does."""
+    items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE)
+    along = ceil_power_of_two(ceil_div(problem.length, items))
+    if along * WARP > 2 * BLOCK:
+        return None
+    threads = max(along * WARP, BLOCK)
+    return Plan("spatial", threads, 1, max(ceil_div(problem.length, along), 1), along, WARP)
 
 
 def _in_one_block(problem: Problem) -> Plan | None:
