@@ -16,6 +16,7 @@ __all__ = [
     "argmax",
     "argmin",
     "build",
+    "cross_entropy",
     "elementwise",
     "group_norm",
     "layer_norm",
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from .api.functions import (
         argmax,
         argmin,
+        cross_entropy,
         group_norm,
         layer_norm,
         log_softmax,

@@ -3,6 +3,7 @@ functions take the same way: they are traced on placeholders and read as a row g
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -97,7 +98,7 @@ class Operator(Definition):
             values = {f"n{number}": size for number, size in enumerate(varying)}
             return traced._replace(reading=with_sizes(traced.reading, values))
         traced = self._traces(arguments, options, compute)
-        if names_in(sizes) and _gathers(traced.reading):
+        if names_in(sizes) and _gathers(traced.reading) and not dict(options).get("size"):
             raise ValueError("the inputs' shapes do not broadcast: give equal sizes the same name")
         return traced
 
@@ -111,13 +112,14 @@ class Operator(Definition):
 
 
 class BuiltIn(Operator):
-    """A definition of `ops`. Its traces are cached on disk, so a warm call imports no TVM."""
+    """A definition of `ops`, or as "module.name" of one of its modules.
+
+    Its traces are cached on disk, so a warm call imports no TVM."""
 
     def __init__(self, name: str, own: Sequence[str]) -> None:
         def function(inputs: Mapping[str, Any], **options: Any) -> Any:
-            from .. import ops
-
-            return getattr(ops, name)(**inputs, **options)
+            module, _, own = f"..ops.{name}".rpartition(".")
+            return getattr(importlib.import_module(module, __package__), own)(**inputs, **options)
 
         super().__init__(name, function)
         self.own = own

@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..runtime.calls import call
 from ..support.dtypes import parse_dtype, parse_integer_dtype
+from ..workload.layouts import resized_sizes
 from .definitions import BuiltIn
 
 Array = Any
 Axis = int | tuple[int, ...]
+Size = int | Sequence[int] | None
 Function = TypeVar("Function", bound=Callable[..., Array])
 DEFINITIONS: dict[str, BuiltIn] = {}
 
@@ -42,6 +44,24 @@ def parse_groups(groups: Any) -> int:
     return operator.index(groups)
 
 
+def parse_size(size: Any) -> int | tuple[int, ...]:
+    return resized_sizes(size) if isinstance(size, Sequence) else resized_sizes(size)[0]
+
+
+def parse_ignore_index(index: Any) -> int:
+    if isinstance(index, bool) or not hasattr(index, "__index__"):
+        raise TypeError(f"ignore_index must be an integer, not {index!r}")
+    if not -(1 << 63) <= operator.index(index) < 1 << 63:
+        raise ValueError(f"ignore_index must fit 64 bits, and {index} does not")
+    return operator.index(index)
+
+
+def _resizing(size: Size, align_corners: bool, **options: Any) -> dict[str, Any]:
+    if size is not None:
+        options |= {"size": parse_size(size), "align_corners": bool(align_corners)}
+    return options
+
+
 def _with(x: Array, **operands: Any) -> dict[str, Any]:
     inputs = {"x": x}
     for name, value in operands.items():
@@ -58,6 +78,8 @@ def softmax(
     scale: Array | float | None = None,
     bias: Array | float | None = None,
     mask: Array | None = None,
+    size: Size = None,
+    align_corners: bool = False,
     out_dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
@@ -66,11 +88,15 @@ def softmax(
     `scale`, `bias` and `mask` broadcast to `x`. `mask` is True where an element takes part, and a
     row that it excludes wholly gives zeros. `out` may be `x`.
 
+    `size` first resizes the one to three axes after `axis` linearly, as `F.interpolate` does. The
+    resized tensor is never stored.
+
     >>> softmax(np.zeros((2, 2), "float32"), mask=np.array([[True, True], [True, False]])).tolist()
     [[0.5, 0.5], [1.0, 0.0]]
     """
     inputs = _with(x, scale=scale, bias=bias, mask=mask)
-    return call(DEFINITIONS["softmax"], inputs, out, axis=axis, out_dtype=_out_dtype(out_dtype))
+    options = _resizing(size, align_corners, out_dtype=_out_dtype(out_dtype))
+    return call(DEFINITIONS["softmax"], inputs, out, axis=axis, **options)
 
 
 @_built_in
@@ -81,6 +107,8 @@ def log_softmax(
     scale: Array | float | None = None,
     bias: Array | float | None = None,
     mask: Array | None = None,
+    size: Size = None,
+    align_corners: bool = False,
     out_dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
@@ -90,7 +118,8 @@ def log_softmax(
     [0.0, -200.0]
     """
     inputs = _with(x, scale=scale, bias=bias, mask=mask)
-    return call(DEFINITIONS["log_softmax"], inputs, out, axis=axis, out_dtype=_out_dtype(out_dtype))
+    options = _resizing(size, align_corners, out_dtype=_out_dtype(out_dtype))
+    return call(DEFINITIONS["log_softmax"], inputs, out, axis=axis, **options)
 
 
 @_built_in
@@ -149,28 +178,57 @@ def reduce_min(x: Array, axis: Axis | None = None, *, keepdims: bool = False) ->
 
 @_built_in
 def argmax(
-    x: Array, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+    x: Array,
+    axis: Axis | None = -1,
+    *,
+    keepdims: bool = False,
+    size: Size = None,
+    align_corners: bool = False,
+    out_dtype: Any = "int64",
 ) -> Array:
     """The index of the first largest element, or of the first NaN. Several axes count as one.
+
+    `size` and `align_corners` are those of `softmax`.
 
     >>> argmax(np.array([[1, 7, 7], [2, np.nan, 9]], "float32")).tolist()
     [1, 1]
     """
     dtype = parse_integer_dtype(out_dtype, "out_dtype")
-    return call(
-        DEFINITIONS["argmax"], {"x": x}, axis=axis, keepdims=bool(keepdims), out_dtype=dtype
-    )
+    options = _resizing(size, align_corners, keepdims=bool(keepdims), out_dtype=dtype)
+    return call(DEFINITIONS["argmax"], {"x": x}, axis=axis, **options)
 
 
 @_built_in
 def argmin(
-    x: Array, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+    x: Array,
+    axis: Axis | None = -1,
+    *,
+    keepdims: bool = False,
+    size: Size = None,
+    align_corners: bool = False,
+    out_dtype: Any = "int64",
 ) -> Array:
     """As `argmax`, for the first smallest element."""
     dtype = parse_integer_dtype(out_dtype, "out_dtype")
-    return call(
-        DEFINITIONS["argmin"], {"x": x}, axis=axis, keepdims=bool(keepdims), out_dtype=dtype
-    )
+    options = _resizing(size, align_corners, keepdims=bool(keepdims), out_dtype=dtype)
+    return call(DEFINITIONS["argmin"], {"x": x}, axis=axis, **options)
+
+
+_CROSS_ENTROPY = BuiltIn("cross_entropy", ["logits"])
+
+
+def cross_entropy(
+    logits: Array, labels: Array, axis: int = -1, *, ignore_index: int = -100
+) -> Array:
+    """Each row's loss, -log_softmax(logits)[label]. `labels` has the shape of `logits` less `axis`.
+
+    It is 0 where the label is `ignore_index`, and NaN for any other label that is no class.
+
+    >>> cross_entropy(np.array([[0, -200]] * 3, "float32"), np.array([1, -100, 2])).tolist()
+    [200.0, 0.0, nan]
+    """
+    inputs = {"logits": logits, "labels": labels}
+    return call(_CROSS_ENTROPY, inputs, axis=axis, ignore_index=parse_ignore_index(ignore_index))
 
 
 @_built_in

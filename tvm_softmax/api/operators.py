@@ -42,6 +42,8 @@ def parse_options(op: str, given: Mapping[str, Any]) -> Options:
         "axis": axis_tuple,
         "keepdims": bool,
         "out_dtype": lambda dtype: parse_type(dtype, "out_dtype"),
+        "size": functions.parse_size,
+        "align_corners": bool,
         "eps": functions.parse_eps,
         "groups": functions.parse_groups,
     }

@@ -43,7 +43,19 @@ def _load(tile: Tile, fragment: Fragment, operands: Sequence[Operand]) -> dict[i
 
 def load(tile: Tile, fragments: Sequence[Fragment]) -> list[Loaded]:
     # All loads come before any use, so that they are in flight together.
-    return [Loaded(each, _load(tile, each, tile.workload.early)) for each in fragments]
+    loaded = [Loaded(each, _load(tile, each, tile.workload.early)) for each in fragments]
+    return [_with_shared(tile, each) for each in loaded] if tile.common else loaded
+
+
+def _with_shared(tile: Tile, loaded: Loaded) -> Loaded:
+    """Computes for a thread's first row what all its rows have in common."""
+    shared: Known = {}
+    known = row_inputs(tile)
+    for node in tile.common:
+        value = values.of_element(tile, loaded._replace(shared=shared), node, known)
+        once = tile.stages.compute("shared", loaded.fragment.shape[1:], partial(value, 0))
+        shared[node] = partial(lambda stage, _, *i: stage(*i), once)
+    return loaded._replace(shared=shared)
 
 
 def reduce(
@@ -129,6 +141,6 @@ def write_rows(tile: Tile, known: Known) -> None:
 def write_elements(tile: Tile, loaded: Sequence[Loaded], known: Known, kept: bool = False) -> None:
     """`kept` says that `known` also holds the results of the block's own part of each row."""
     late = [operand for operand in tile.workload.loaded if operand not in tile.workload.early]
-    for fragment, inputs in loaded:
-        whole = Loaded(fragment, {**inputs, **_load(tile, fragment, late)})
+    for fragment, inputs, shared in loaded:
+        whole = Loaded(fragment, {**inputs, **_load(tile, fragment, late)}, shared)
         _write(tile, whole, known, "elements", kept)

@@ -12,7 +12,7 @@ from ..planner import plan as geometry
 from ..planner.plan import WORKSPACE, Case
 from ..workload.padding import Padding
 from ..workload.workload import Workload
-from . import interleaved, long_rows, short_rows, split, transposing
+from . import cells, interleaved, long_rows, short_rows, split, transposing
 from . import map as map_family
 from .intrinsics import Expr
 from .rows import RowTile
@@ -25,6 +25,8 @@ def kernels(context: Context) -> list[Stages]:
     """The TE stages of each kernel of `context`."""
     if context.plan.family == "map":
         return (transposing if context.plan.position_threads > 1 else map_family).kernels(context)
+    if context.plan.family == "cells":
+        return cells.kernels(context)
     if context.plan.interleaved:
         return interleaved.kernels(context)
     if context.plan.family == "short-rows":

@@ -12,6 +12,7 @@ from tvm import te, tirx
 from ..planner import plan as geometry
 from ..planner.plan import WARP, Plan
 from ..support.dtypes import ITEMSIZE, register_dtype
+from ..workload.expressions import Expression
 from ..workload.padding import Padding
 from ..workload.sizes import Size, evaluate
 from ..workload.workload import Operand, Workload
@@ -71,6 +72,9 @@ class Tile:
             for o in self.workload.operands
             if o.role not in ("scalar", "table")
         }
+
+    # Values of elements that are the same in all of a thread's rows.
+    common: Sequence[Expression] = ()
 
     def divide_blocks(self) -> tuple[Stage, Stage]:
         """Which rows a block takes, and which part of them."""

@@ -22,6 +22,8 @@ class Loaded(NamedTuple):
 
     fragment: Fragment
     inputs: Mapping[int, Held]
+    # Values that have been computed already.
+    shared: Mapping[Expression, Stage] = {}
 
 
 def _uniform(tile: Tile, node: Expression) -> Expr:
@@ -69,21 +71,24 @@ def of_element(tile: Tile, loaded: Loaded, value: Expression, known: Known) -> S
     """What depends on the row alone is computed first, once."""
     if tile.workload.kind != "map":
         value = with_row_divisions(value)
-    nodes = walk([value], lambda node: not node.varies)
+    nodes = walk([value], lambda node: not node.varies or node in loaded.shared)
     rows = {n: held_for_row(tile, n, known) for n in nodes if not n.varies and n.op != "constant"}
-    value = _with_tables(tile, value, rows)
+    given = {**rows, **loaded.shared}
+    value = _with_tables(tile, value, given)
     has_positions = tile.results_shape[1] > 1
 
     def at(repeat: Expr, item: Expr, lane: Expr) -> Expr:
         def leaf(node: Expression) -> Expr:
             if node in rows:
                 return rows[node](repeat, lane if has_positions else 0)
+            if node in loaded.shared:
+                return loaded.shared[node](repeat, item, lane)
             if node.op == "exists":
                 return loaded.fragment.in_row(repeat, item)
             if node.op == "load":
                 return loaded.inputs[node.value](repeat, item, lane)
             return _uniform(tile, node)
 
-        return scalars.computed(value, leaf, rows)
+        return scalars.computed(value, leaf, given)
 
     return at

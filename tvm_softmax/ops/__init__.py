@@ -4,14 +4,17 @@ They work on TVM 0.27 and 0.19, and compute 16-bit inputs in float32.
 """
 
 from . import compat  # noqa: F401  (loads CUDA's runtime ahead of TVM)
+from .losses import cross_entropy
 from .maps import elementwise, sigmoid, sigmoid_backward
 from .norms import group_norm, layer_norm, rms_norm
 from .reductions import argmax, argmin, reduce_max, reduce_mean, reduce_min, reduce_sum
+from .resizing import resize
 from .softmaxes import log_softmax, log_softmax_backward, logsumexp, softmax, softmax_backward
 
 __all__ = [
     "argmax",
     "argmin",
+    "cross_entropy",
     "elementwise",
     "group_norm",
     "layer_norm",
@@ -22,6 +25,7 @@ __all__ = [
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
+    "resize",
     "rms_norm",
     "sigmoid",
     "sigmoid_backward",

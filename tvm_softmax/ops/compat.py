@@ -54,6 +54,11 @@ def count(extent: Any, dtype: str) -> Any:
     return tir.nextafter(millions, millions) * 1e6 + rest
 
 
+def fma(a: Any, b: Any, c: Any, dtype: str) -> Any:
+    """a * b + c with one rounding, so that every use sees the same number."""
+    return tir.call_pure_extern(dtype, "fma" + "f" * (dtype == "float32"), a, b, c)
+
+
 def dtype_of(expression: Any) -> str:
     """The scalar type of a TE expression."""
     expression = tvm.runtime.convert(expression)

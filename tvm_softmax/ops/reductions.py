@@ -12,6 +12,7 @@ from tvm import te
 from ..support.dtypes import parse_integer_dtype
 from ..workload.layouts import any_axes
 from .compat import dtype_of, tir
+from .resizing import resized_after
 from .stages import Axis, Expr, Rows, Tensor, Value, known, tensor
 
 
@@ -83,16 +84,30 @@ def _first_of(rows: Rows, x: Value, best: Value, keepdims: bool, out_dtype: Any)
 
 
 def argmax(
-    x: Tensor, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+    x: Tensor,
+    axis: Axis | None = -1,
+    *,
+    keepdims: bool = False,
+    size: Any = None,
+    align_corners: bool = False,
+    out_dtype: Any = "int64",
 ) -> Tensor:
+    x = resized_after(x, axis, size, align_corners)
     rows = _filled_rows("argmax", x, axis)
     x = rows.at("x", x)
     return _first_of(rows, x, rows.max(x), keepdims, out_dtype)
 
 
 def argmin(
-    x: Tensor, axis: Axis | None = -1, *, keepdims: bool = False, out_dtype: Any = "int64"
+    x: Tensor,
+    axis: Axis | None = -1,
+    *,
+    keepdims: bool = False,
+    size: Any = None,
+    align_corners: bool = False,
+    out_dtype: Any = "int64",
 ) -> Tensor:
+    x = resized_after(x, axis, size, align_corners)
     rows = _filled_rows("argmin", x, axis)
     x = rows.at("x", x)
     return _first_of(rows, x, rows.min(x), keepdims, out_dtype)

@@ -11,11 +11,12 @@ from typing import Any
 from tvm import te
 
 from ..workload.layouts import adjacent_axes, any_axes
-from .compat import tir
+from .compat import fma, tir
+from .resizing import resized_after
 from .stages import Axis, Expr, Rows, Tensor, tensor
 
 
-class _Exponentials:
+class Exponentials:
     """The maximum of `x * scale + bias`, then the sum of exp(logit - maximum)."""
 
     def __init__(self, rows: Rows, x: Tensor, finite: bool = False, **options: Any) -> None:
@@ -28,9 +29,8 @@ class _Exponentials:
     def _logit(self, i: Any) -> Expr:
         rows, inputs = self._rows, {name: value(i) for name, value in self._inputs.items()}
         if "scale" in inputs:
-            # One rounding, so that the maximum and the exponential see the same number.
-            fma, bias = "fma" + "f" * (rows.dtype == "float32"), inputs.get("bias", rows.number(0))
-            return tir.call_pure_extern(rows.dtype, fma, inputs["x"], inputs["scale"], bias)
+            bias = inputs.get("bias", rows.number(0))
+            return fma(inputs["x"], inputs["scale"], bias, rows.dtype)
         return inputs["x"] + inputs["bias"] if "bias" in inputs else inputs["x"]
 
     def _masked(self, i: Any, value: Expr) -> Expr:
@@ -71,10 +71,13 @@ def softmax(
     scale: Any = None,
     bias: Any = None,
     mask: Tensor | None = None,
+    size: Any = None,
+    align_corners: bool = False,
     out_dtype: Any = None,
 ) -> Tensor:
+    x = resized_after(x, axis, size, align_corners)
     rows = _rows("softmax", axis, out_dtype, x=x)
-    e = _Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
+    e = Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
     return rows.each_element(
         lambda i: te.exp(e.shifted(i)) * e.unless_excluded(i, rows.number(1) / e.total(i))
     )
@@ -87,10 +90,13 @@ def log_softmax(
     scale: Any = None,
     bias: Any = None,
     mask: Tensor | None = None,
+    size: Any = None,
+    align_corners: bool = False,
     out_dtype: Any = None,
 ) -> Tensor:
+    x = resized_after(x, axis, size, align_corners)
     rows = _rows("log_softmax", axis, out_dtype, x=x)
-    e = _Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
+    e = Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
     # Two subtractions: a large maximum would swallow the logarithm in their sum.
     return rows.each_element(lambda i: e.shifted(i) - e.unless_excluded(i, te.log(e.total(i))))
 
@@ -98,7 +104,7 @@ def log_softmax(
 def logsumexp(x: Tensor, axis: Axis | None = -1, *, keepdims: bool = False) -> Tensor:
     rows = Rows("logsumexp", {"x": x}, any_axes(axis, len(tensor("x", x).shape)))
     # With a finite shift, the sum of a row with +inf is +inf and not NaN.
-    e = _Exponentials(rows, x, finite=True)
+    e = Exponentials(rows, x, finite=True)
     return rows.each_row(lambda i: e.shift(i) + te.log(e.total(i)), keepdims)
 
 

@@ -11,6 +11,7 @@ from .long_positions import interleaved
 from .plan import WARP, Case, Plan, transposed_dim
 from .positions import spatial
 from .problem import BLOCK, DRAM_BURST_BYTES, SECTOR_BYTES, Problem
+from .resampled import resampled
 from .space import widest_sides, widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
@@ -41,7 +42,8 @@ def _choose(problem: Problem) -> Plan:
     if problem.workload.kind == "map":
         return _map(problem)
     return (
-        interleaved(problem)
+        resampled(problem)
+        or interleaved(problem)
         or short_rows(problem)
         or (spatial if problem.workload.is_spatial else rows)(problem)
     )

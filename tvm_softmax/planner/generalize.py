@@ -15,6 +15,8 @@ LONGEST_FIXED_AXIS = 128
 def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]]:
     """A workload with symbolic sizes on which `plan` makes the same accesses, and their values."""
     values: dict[str, int] = {}
+    if plan.family == "cells":
+        return workload, values  # Its graph holds the sizes anyway.
 
     def unknown(size: Size, divisor: int) -> Size:
         name = f"n{len(values)}"

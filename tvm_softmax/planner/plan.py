@@ -16,10 +16,10 @@ from ..workload.layouts import VECTOR_BYTES
 from ..workload.merging import partial_results, rounds
 from ..workload.sizes import Size, Symbolic, ceil_div, common_divisor, evaluate, product
 from ..workload.workload import Operand, Workload
-from . import slices
+from . import cells, slices
 from .interleaved import COMBINING_THREADS, as_positions
 
-FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map")
+FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map", "cells")
 WARP = 32
 # The name of the split family's partial results.
 WORKSPACE = "partials"
@@ -209,6 +209,10 @@ def row_blocks(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any
         return math.prod(map_tiles(workload, plan, values))
     if plan.family == "map":
         return ceil_div(rows, plan.threads * plan.items * plan.vector)
+    if plan.family == "cells":
+        return ceil_div(
+            math.prod(cells.places(workload, plan.repeat, values).values()), plan.groups
+        )
     if plan.family == "short-rows":
         return ceil_div(rows, slices_per_block(workload, plan) * evaluate(workload.inner, {}))
     if workload.is_spatial:

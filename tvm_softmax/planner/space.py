@@ -11,8 +11,8 @@ from ..workload.layouts import VECTOR_BYTES
 from ..workload.merging import partial_results
 from ..workload.sizes import ceil_div, ceil_power_of_two, common_divisor, evaluate
 from ..workload.workload import Workload
+from . import cells, slices
 from . import plan as geometry
-from . import slices
 from .devices import Device
 from .interleaved import COMBINING_THREADS, as_positions, can_interleave
 from .plan import LARGEST_BLOCK, WARP, Plan
@@ -139,6 +139,9 @@ def _families(workload: Workload, plan: Plan) -> list[str]:
         families.append("split")
     if simple and can_stage(workload):
         families.append("short-rows")
+    is_scalar = plan.parts == plan.vector == plan.position_threads == 1
+    if is_scalar and cells.is_resampling(workload):
+        families += ["cells"] * (plan.repeat == 1 or cells.cells_of(workload) is not None)
     return families
 
 
@@ -181,7 +184,9 @@ def candidates(workload: Workload, device: Device) -> list[Plan]:
                 Plan("map", t, vector, n, t // across, across, repeat) for t, across, n in shapes
             )
     else:
-        plans = itertools.chain(_staged_plans(workload), _direct_plans(workload, device))
+        plans = itertools.chain(
+            _staged_plans(workload), _cell_plans(workload), _direct_plans(workload, device)
+        )
         plans = (variant for plan in plans for variant in _variants(plan))
     if can_interleave(workload):
         splits = (p for p in _direct_plans(as_positions(workload), device) if p.family == "split")
@@ -207,6 +212,19 @@ def _staged_plans(workload: Workload) -> Iterator[Plan]:
         items = ceil_div(length, along)
         if along <= length and 4 <= items * repeat <= 64:
             yield Plan("short-rows", threads, vector, items, along, repeat=repeat)
+
+
+def _cell_plans(workload: Workload) -> Iterator[Plan]:
+    if not cells.is_resampling(workload):
+        return
+    length, found = evaluate(workload.length, {}), cells.cells_of(workload)
+    repeats = range(1, min(found.longest if found else 1, cells.LONGEST_RUN) + 1)
+    for threads, along, repeat in itertools.product(_powers(64, 256), (1, 4, WARP), repeats):
+        if along == 1 or length >= 8 * along:
+            whole = max(ceil_div(length, along), 1)
+            yield Plan("cells", threads, 1, whole, along, repeat=repeat)
+            for items in (n for n in range(2, 11) if n < whole <= n * MOST_STEPS):
+                yield Plan("cells", threads, 1, items, along, repeat=repeat, streamed=True)
 
 
 def _direct_plans(workload: Workload, device: Device) -> Iterator[Plan]:

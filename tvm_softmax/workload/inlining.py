@@ -166,6 +166,8 @@ class Inliner:
             offset.append(apply("mul", at, Expression("stride", "int64", (), (key, dim))))
             end = self.expression(Index((), extent), "int64")
             inside += [holds("ge", at, constant(0, "int64")), holds("lt", at, end)]
+        # What is the same for a whole row comes first, so that it is found only once.
+        offset, inside = (sorted(each, key=lambda node: node.varies) for each in (offset, inside))
         args = reduce(_binary("add"), offset), reduce(_binary("and"), inside)
         return Expression("gather", dtype, args, (key, None))
 

@@ -63,3 +63,14 @@ def adjacent_axes(axis: Any, rank: int) -> tuple[int, ...]:
     if not axes or axes[-1] - axes[0] >= len(axes):
         raise ValueError(f"axis must be one axis or a tuple of adjacent axes, not {axis}")
     return axes
+
+
+def resized_sizes(size: Any) -> tuple[int, ...]:
+    """The sizes that one to three axes are resized to."""
+    items = size if isinstance(size, Sequence) else (size,)
+    if any(isinstance(item, bool) or not hasattr(item, "__index__") for item in items):
+        raise TypeError(f"size must be an integer or a tuple of integers, not {size!r}")
+    sizes = tuple(map(operator.index, items))
+    if not 1 <= len(sizes) <= 3 or not all(0 < each < 1 << 30 for each in sizes):
+        raise ValueError(f"size must give one to three axes a length from 1 to 2**30, not {size}")
+    return sizes

@@ -97,6 +97,13 @@ def _gathers_whole(node: Expression, axes: Sequence[Axis]) -> bool:
     return set(_axes_of(indices)) == set(axes) and all(i.is_one_to_one for i in indices)
 
 
+def _is_resampled(read: Expression) -> bool:
+    """Whether its place comes from clamped indices alone, as in a resize and in its gradient."""
+    nodes = walk(read.args[:1])
+    has_data = any(node.op in _READS and node.value[0] for node in nodes)
+    return not has_data and any(node.op in ("min_number", "max_number") for node in nodes)
+
+
 def _check_rows(inliner: Inliner, axes: Sequence[Axis], values: Sequence[Expression]) -> None:
     (stage, rows), *others = inliner.reductions
     everywhere = _loads(values)
@@ -107,7 +114,9 @@ def _check_rows(inliner: Inliner, axes: Sequence[Axis], values: Sequence[Express
     ]
     # A resize has no fixed walk to check. With a second input it would be a convolution.
     is_product = len(set(everywhere)) > 1 or any(indices for _, indices in everywhere)
-    if not whole and is_product and not any(_gathers_whole(n, axes) for n in walk(values)):
+    nodes = [node for node in walk(values) if node.op in ("load", "gather") and node.varies]
+    resamples = all(_is_resampled(node) for node in nodes if node.value[0])
+    if not (whole or resamples) and is_product and not any(_gathers_whole(n, axes) for n in nodes):
         if other := next((each for each, own in others if own != rows), None):
             raise refusal(other, f"reduces other axes than stage {stage.name!r}")
         raise refusal(stage, "uses an element in several rows, as a matrix product or a scan does")

@@ -1,0 +1,123 @@
+"""Elements that are gathered: neighbouring threads take neighbouring rows, and each takes several
+rows of one cell, for which it gathers once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from tvm import te, tirx
+
+from ..planner import cells
+from ..planner import plan as geometry
+from ..workload.expressions import Expression
+from ..workload.padding import Padding
+from ..workload.ranges import Range, with_settled_tests
+from ..workload.sizes import ceil_div
+from ..workload.workload import Workload
+from . import long_rows
+from .access import Fragment
+from .intrinsics import Expr
+from .stages import Stages
+from .tile import Context, Tile
+
+
+class CellTile(Tile):
+    """A row past the end takes the place of the last, so only its stores need a test."""
+
+    def __init__(self, context: Context, stages: Stages, original: Workload) -> None:
+        plan = context.plan
+        self._cells = cells.cells_of(original) if plan.repeat > 1 else None
+        self._counts = cells.places(original, plan.repeat, context.sizes)
+        self._rows: dict[int, Any] = {}
+        super().__init__(context, stages, parts=1)
+        if self._cells:
+            self.common = _outermost(self.workload, cells.shared_in(self.workload, self._cells))
+
+    def _thread(self) -> Expr:
+        return self.row_block * self.plan.groups + self.group
+
+    def _place(self, dim: int) -> Expr:
+        """The thread's own, along a kept dimension."""
+        sizes = {own: self.context.size(0) + n for own, n in self._counts.items()}
+        thread = te.min(self._thread(), math.prod(sizes.values()) - 1)
+        inside = math.prod((n for own, n in sizes.items() if own > dim), start=self.context.size(1))
+        place = tirx.truncdiv(thread, inside)
+        return tirx.truncmod(place, sizes[dim]) if dim else place
+
+    def _run(self, found: cells.Cells) -> tuple[Expr, Expr]:
+        """The thread's first row, and the end of its cell."""
+        runs, place = ceil_div(found.longest, self.plan.repeat), self._rows[found.dim]()
+        cell, run = tirx.truncdiv(place, runs), tirx.truncmod(place, runs)
+        end = te.min(found.first(cell + 1), self.context.size(self.workload.extents[found.dim]))
+        return te.max(found.first(cell), 0) + run * self.plan.repeat, end
+
+    def divide_blocks(self) -> Any:
+        self._row_block = lambda: self.block
+        # As stages, which TVM's simplifier does not look through.
+        for dim in self._counts:
+            self._rows[dim] = self.stages.compute("place", (), lambda d=dim: self._place(d))
+        if found := self._cells:
+            self._first = self.stages.compute("first", (), lambda: self._run(found)[0])
+            self._end = self.stages.compute("end", (), lambda: self._run(found)[1])
+        return self._row_block, lambda: self.context.size(0)
+
+    def coordinates(self, repeat: Expr) -> list[Expr]:
+        rows = {dim: place() for dim, place in self._rows.items()}
+        if self._cells:
+            rows[self._cells.dim] = te.min(self._first() + repeat, self._end() - 1)
+        return list(rows.values())
+
+    def has_row(self, repeat: Expr) -> Expr:
+        exists = self._thread() < math.prod(self._counts.values())
+        return te.all(exists, self._first() + repeat < self._end()) if self._cells else exists
+
+    def body(self) -> Fragment:
+        def within(_: Expr, item: Expr) -> Expr:
+            return self.along_axis(item) < self.length
+
+        return Fragment(
+            (self.plan.repeat, self.plan.items, 1),
+            lambda repeat, item: te.all(self.has_row(repeat), within(repeat, item)),
+            lambda operand: self.place(operand, lambda _, item: self.along_axis(item), 1),
+            within,
+        )
+
+
+def _outermost(workload: Workload, shared: list[Expression]) -> list[Expression]:
+    """Those that a row's own work uses. A weight that is loaded late is not there to share yet."""
+    late = {
+        n for n, o in enumerate(workload.inputs) if o in workload.loaded and o not in workload.early
+    }
+    ready: set[Expression] = set()
+    for node in shared:
+        is_late = node.op == "load" and node.value in late
+        if not is_late and all(arg in ready for arg in node.args if arg.varies):
+            ready.add(node)
+    used = {arg for node in workload.graph.nodes if node not in ready for arg in node.args}
+    return [n for n in shared if n in ready and n in used and n.args and n.dtype != "bool"]
+
+
+def _index_ranges(context: Context) -> dict[Expression, Range]:
+    """Rows always exist. Elements do where the steps end with the row."""
+    workload, length, ranges = context.workload, context.workload.length, {}
+    is_whole = (
+        isinstance(length, int) and length and length % geometry.chunk(workload, context.plan) == 0
+    )
+    for node in workload.graph.nodes:
+        if node.op == "row_load" or (node.op == "load" and is_whole):
+            operand = workload.inputs[node.value]
+            moving: Any = [p for p in zip(workload.extents, operand.strides, strict=True) if p[1]]
+            if operand.role == "index" and all(isinstance(n, int) for p in moving for n in p):
+                ends = [(extent - 1) * stride for extent, stride in moving]
+                ranges[node] = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+    return ranges
+
+
+def kernels(context: Context) -> list[Stages]:
+    original, stages = context.workload, context.new_kernel()
+    settled = replace(original, graph=with_settled_tests(original.graph, _index_ranges(context)))
+    tile = CellTile(replace(context, workload=settled, padding=Padding(settled)), stages, original)
+    long_rows.one_kernel(tile)
+    return [stages]

@@ -1,0 +1,90 @@
+"""The gradient of cross-entropy through a resize, with no atomics and no resized tensor.
+
+`corners` sums what the pixels of each cell give to each of its corners. `gathered` then adds, in a
+fixed order, the corners that meet at an input.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm import te
+
+from ..workload.sizes import ceil_div
+from .compat import tir
+from .losses import Gradient
+from .resizing import Stretch, blended, clamped, stretches
+from .stages import Expr, Rows, Tensor, known
+
+
+def _window(stretch: Stretch) -> int:
+    """At least the outputs of a cell. A long window divides into runs that a thread can unroll."""
+    longest = ceil_div(stretch.size, stretch.step)
+    return longest if longest <= 8 else ceil_div(longest, 4) * 4
+
+
+def _first_output(stretch: Stretch, cell: Expr) -> Expr:
+    """It is below 0 in the first cell."""
+    before = ceil_div(stretch.start, stretch.step)
+    place = cell * stretch.size + ((before + 1) * stretch.step - 1 - stretch.start)
+    return tir.truncdiv(place, stretch.integer(stretch.step)) - before
+
+
+def corners(
+    logits: Tensor,
+    labels: Tensor,
+    dy: Tensor,
+    logsumexp: Tensor,
+    *,
+    align_corners: bool,
+    **options: Any,
+) -> list[Tensor]:
+    axes = stretches(logits.shape, dict(enumerate(known(labels.shape)[1:], 2)), align_corners)
+    classes = Rows("cross_entropy_backward", {"logits": logits}, [1])
+    gradient, dtype = Gradient(classes, labels, dy, **options), classes.dtype
+    shape = [n + 1 if axis in axes else n for axis, n in enumerate(logits.shape)]
+    # The first axis is blended last, so it is innermost here and its pixels share the other work.
+    windows = {axis: len(shape) + n for n, axis in enumerate(reversed(axes))}
+    shape += [tir.const(_window(axes[axis]), "int32") for axis in windows]
+    rows = Rows(classes.name, {"logits": logits}, list(windows.values()), shape=shape)
+
+    def term(corner: Sequence[int], i: Sequence[Expr]) -> Expr:
+        cells = {axis: stretch.integer(i[axis]) for axis, stretch in axes.items()}
+        pixel, inside, weights = list(i[: len(logits.shape)]), [], []
+        for (axis, stretch), is_high in zip(axes.items(), corner, strict=True):
+            cell = cells[axis]
+            at = _first_output(stretch, cell) + stretch.integer(i[windows[axis]])
+            inside += [at >= 0, at < stretch.new, stretch.place(at) < (cell + 1) * stretch.size]
+            pixel[axis] = clamped(at, stretch.new)
+            # The first and the last cell have only one input.
+            past = tir.Select(cell < 1, rows.number(1), stretch.past(pixel[axis], cell, dtype))
+            past = tir.Select(cell < stretch.old, past, rows.number(0))
+            weights.append(past if is_high else 1 - past)
+        logit = blended(logits, pixel, axes, cells, dtype)
+        value = gradient.at(pixel, te.exp(logit - logsumexp(pixel[0], *pixel[2:])))
+        return tir.Select(te.all(*inside), value, rows.number(0)) * math.prod(weights)
+
+    sums = [rows.sum(lambda i, c=c: term(c, i)) for c in _corners(axes)]  # type: ignore[misc]
+    return [rows.each_row(each, keepdims=False) for each in sums]
+
+
+def _corners(axes: Mapping[int, Any] | Sequence[int]) -> list[tuple[int, ...]]:
+    return list(itertools.product((0, 1), repeat=len(axes)))
+
+
+def gathered(*, axes: Sequence[int], **parts: Tensor) -> Tensor:
+    """`parts` are the results of `corners`, and `axes` those that were resized."""
+    first = next(iter(parts.values()))
+    shape = [n - 1 if axis in axes else n for axis, n in enumerate(first.shape)]
+
+    def element(i: Sequence[Expr]) -> Expr:
+        terms = []
+        for corner, part in zip(_corners(axes), parts.values(), strict=True):
+            is_high = dict(zip(axes, corner, strict=True))
+            terms.append(part(*(at + 1 - is_high.get(axis, 1) for axis, at in enumerate(i))))
+        return sum(terms[1:], terms[0])
+
+    return Rows("cross_entropy_corners", parts, shape=shape).each_element(element)
