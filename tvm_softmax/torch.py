@@ -1,4 +1,4 @@
-"""softmax, log_softmax and sigmoid for PyTorch, which behave as its own do.
+"""softmax, log_softmax, sigmoid and cross_entropy for PyTorch, which behave as its own do.
 
 That covers both modes of autograd, `torch.func`, `torch.compile`, autocast and CUDA graphs.
 """
@@ -8,11 +8,16 @@ from .support.errors import import_optional
 import_optional("torch", "torch", "tvm_softmax.torch")
 import torch  # noqa: E402
 from torch import Tensor  # noqa: E402
-from torch.overrides import handle_torch_function, has_torch_function_unary  # noqa: E402
+from torch.overrides import (  # noqa: E402
+    handle_torch_function,
+    has_torch_function_unary,
+    has_torch_function_variadic,
+)
 
+from .api import torch_loss  # noqa: E402
 from .api.torch_ops import LOG_SOFTMAX, SIGMOID, SOFTMAX, Operator  # noqa: E402
 
-__all__ = ["log_softmax", "sigmoid", "softmax"]
+__all__ = ["cross_entropy", "log_softmax", "sigmoid", "softmax"]
 
 
 def _is_overridden(x: Tensor) -> bool:
@@ -51,3 +56,49 @@ def sigmoid(x: Tensor) -> Tensor:
     if not (x.is_floating_point() or x.is_complex()):
         x = x.to(torch.get_default_dtype())
     return SIGMOID.apply(x, None, x.dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    resize: bool = False,
+    align_corners: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.cross_entropy`, with the same bits on every run.
+
+    `resize` first resizes `input` linearly to the size of `target`, as `F.interpolate` does, and
+    stores neither the result nor its gradient. A label that is no class gives NaN for its row.
+    """
+    if not torch.compiler.is_compiling() and has_torch_function_variadic(input, target, weight):
+        given = (
+            input,
+            target,
+            weight,
+            size_average,
+            ignore_index,
+            reduce,
+            reduction,
+            label_smoothing,
+        )
+        return handle_torch_function(
+            cross_entropy, given[:3], *given, resize=resize, align_corners=align_corners
+        )
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    device = input.device.type
+    widen = input.dtype.itemsize == 2 and device != "meta" and torch.is_autocast_enabled(device)
+    options = torch_loss.Options(
+        ignore_index,
+        reduction,
+        float(label_smoothing),
+        bool(align_corners),
+        torch.float32 if widen else input.dtype,
+    )
+    return torch_loss.cross_entropy(input, target, weight, resize, options)

@@ -42,6 +42,8 @@ def corners(
     align_corners: bool,
     **options: Any,
 ) -> list[Tensor]:
+    if None in known([*logits.shape, *labels.shape]):
+        raise ValueError("the size of a cell must be known")
     axes = stretches(logits.shape, dict(enumerate(known(labels.shape)[1:], 2)), align_corners)
     classes = Rows("cross_entropy_backward", {"logits": logits}, [1])
     gradient, dtype = Gradient(classes, labels, dy, **options), classes.dtype

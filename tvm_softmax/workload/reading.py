@@ -100,7 +100,7 @@ def _gathers_whole(node: Expression, axes: Sequence[Axis]) -> bool:
 def _is_resampled(read: Expression) -> bool:
     """Whether its place comes from clamped indices alone, as in a resize and in its gradient."""
     nodes = walk(read.args[:1])
-    has_data = any(node.op in _READS and node.value[0] for node in nodes)
+    has_data = any(node.op in ("load", "row_load") and node.value[0] for node in nodes)
     return not has_data and any(node.op in ("min_number", "max_number") for node in nodes)
 
 

@@ -1,0 +1,235 @@
+"""The ops `torch.ops.tvm_softmax.cross_entropy` and `cross_entropy_backward`, with autograd."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..runtime.calls import call
+from .definitions import BuiltIn
+from .torch_ops import _is_plain as is_plain
+
+_FORWARD, _BACKWARD = (BuiltIn(f"losses.{name}", ["logits"]) for name in ("forward", "backward"))
+_TOTAL = BuiltIn("losses.total", ["losses"])
+_CORNERS = BuiltIn("resized_gradient.corners", ["logits"])
+_GATHERED = BuiltIn("resized_gradient.gathered", ["part0"])
+_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
+
+
+class Options(NamedTuple):
+    ignore_index: int
+    reduction: str
+    smoothing: float
+    align_corners: bool
+    dtype: torch.dtype
+
+
+def _is_resized(logits: Tensor, labels: Tensor) -> bool:
+    return logits.shape[2:] != labels.shape[1:]
+
+
+def by_torch(logits: Tensor, target: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    """The same in torch's own functions, for what is not fused."""
+    size = target.shape[2:] if target.is_floating_point() else target.shape[1:]
+    logits = logits.to(options.dtype)
+    if logits.dim() > 2 and logits.shape[2:] != size:
+        mode = _MODES[logits.dim()]
+        logits = F.interpolate(logits, size, mode=mode, align_corners=options.align_corners)
+    return F.cross_entropy(
+        logits,
+        target,
+        None if weight is None else weight.to(options.dtype),
+        ignore_index=options.ignore_index,
+        reduction=options.reduction,
+        label_smoothing=options.smoothing,
+    )
+
+
+def _wide(logits: Tensor, shape: Any) -> Tensor:
+    return logits.new_empty(shape, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def _results(logits: Tensor, labels: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the loss, the mean's divisor and each pixel's logsumexp."""
+    loss = logits.new_empty(
+        labels.shape if options.reduction == "none" else (), dtype=options.dtype
+    )
+    divisor = _wide(logits, () if options.reduction == "mean" else (0,))
+    return loss, divisor, _wide(logits, labels.shape if _is_resized(logits, labels) else (0,))
+
+
+def _inputs(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options) -> Any:
+    # Neighbouring threads gather from neighbouring pixels, and these logits are small.
+    inputs: Any = {"logits": logits.contiguous() if _is_resized(logits, labels) else logits}
+    inputs["labels"] = labels
+    if weight is not None:
+        inputs["weight"] = weight
+    if options.smoothing:
+        inputs["smoothing"] = options.smoothing
+    return inputs
+
+
+def _forward(
+    logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    loss, divisor, logsumexp = results = _results(logits, labels, options)
+    for_mean, is_resized = options.reduction == "mean", _is_resized(logits, labels)
+    rows = {"losses": loss if options.reduction == "none" else _wide(logits, labels.shape)}
+    if for_mean:
+        dtype = torch.bool if weight is None else divisor.dtype
+        rows["shares"] = logits.new_empty(labels.shape, dtype=dtype)
+    call(
+        _FORWARD,
+        _inputs(logits, labels, weight, options),
+        (*rows.values(), *[logsumexp] * is_resized),
+        ignore_index=options.ignore_index,
+        for_mean=for_mean,
+        size=tuple(labels.shape[1:]) if is_resized else None,
+        align_corners=options.align_corners,
+    )
+    if options.reduction != "none":
+        call(_TOTAL, rows, (loss, divisor) if for_mean else loss)
+    return results
+
+
+def _backward(
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    dy: Tensor,
+    divisor: Tensor,
+    logsumexp: Tensor,
+    options: Options,
+) -> Tensor:
+    inputs = _inputs(logits, labels, weight, options) | {"dy": dy}
+    if options.reduction == "mean":
+        inputs["divisor"] = divisor
+    if options.smoothing and weight is not None:
+        inputs["mean_weight"] = weight.mean(dtype=divisor.dtype)
+    dx = torch.empty_like(logits)
+    if not _is_resized(logits, labels):
+        return call(_BACKWARD, inputs, dx, ignore_index=options.ignore_index)
+    axes = tuple(n for n in range(2, logits.dim()) if logits.shape[n] != labels.shape[n - 1])
+    cells = [size + (axis in axes) for axis, size in enumerate(logits.shape)]
+    parts = {f"part{n}": _wide(logits, cells) for n in range(1 << len(axes))}
+    how: Any = {"ignore_index": options.ignore_index, "align_corners": options.align_corners}
+    call(_CORNERS, inputs | {"logsumexp": logsumexp}, tuple(parts.values()), **how)
+    return call(_GATHERED, parts, dx, axes=axes)
+
+
+def _define(name: str, tensors: str, results: str, kernel: Any, fake: Any) -> Any:
+    """An op whose last arguments are the fields of `Options`."""
+
+    def spread(function: Any) -> Any:
+        def run(*arguments: Any) -> Any:
+            count = len(Options._fields)
+            arrays = (None if each is None else each.detach() for each in arguments[:-count])
+            return function(*arrays, Options(*arguments[-count:]))
+
+        return run
+
+    options = (
+        "int ignore_index, str reduction, float smoothing, bool align_corners, ScalarType dtype"
+    )
+    schema = f"(Tensor logits, Tensor labels, Tensor? weight, {tensors}{options}) -> {results}"
+    op = torch.library.custom_op(
+        f"tvm_softmax::{name}", spread(kernel), mutates_args=(), schema=schema
+    )
+    op.register_fake(spread(fake))
+    return op
+
+
+_forward_op = _define(
+    "cross_entropy",
+    "",
+    "(Tensor, Tensor, Tensor)",
+    _forward,
+    lambda logits, labels, _, options: _results(logits, labels, options),
+)
+_backward_op = _define(
+    "cross_entropy_backward",
+    "Tensor dy, Tensor divisor, Tensor logsumexp, ",
+    "Tensor",
+    _backward,
+    lambda logits, *_: torch.empty_like(logits),
+)
+
+
+def _run(kernel: Any, op: Any, options: Options, *tensors: Any) -> Any:
+    """The dispatcher would double a small call's time."""
+    if all(is_plain(each) for each in tensors if each is not None):
+        return kernel(*tensors, options)
+    return op(*tensors, *options)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, weight: Any, *options: Any) -> Tensor:
+        ctx.options = Options(*options)
+        loss, *saved = _run(_forward, _forward_op, ctx.options, logits, labels, weight)
+        ctx.save_for_backward(logits, labels, weight, *saved)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        logits, labels, weight, *saved = ctx.saved_tensors
+        if torch.is_grad_enabled():  # The gradient is itself to be differentiated.
+            loss = by_torch(logits, labels, weight, ctx.options)
+            (dx,) = torch.autograd.grad(loss, logits, dy, create_graph=True)
+        else:
+            dx = _run(_backward, _backward_op, ctx.options, logits, labels, weight, dy, *saved)
+        return dx, *[None] * (2 + len(ctx.options))
+
+
+def _check(logits: Tensor, target: Tensor, weight: Tensor | None, resize: bool) -> None:
+    if not logits.is_floating_point() or not logits.dim():
+        raise TypeError(
+            "input must be floating-point and have an axis of classes, "
+            f"but is {logits.dtype} of shape {tuple(logits.shape)}"
+        )
+    if resize and logits.dim() not in _MODES:
+        raise ValueError(
+            f"resize needs 1 to 3 axes after the classes, but input is {tuple(logits.shape)}"
+        )
+    axis = min(logits.dim() - 1, 1)
+    kept = logits.shape[: axis + target.is_floating_point()]
+    wanted = (*kept, *logits.shape[axis + 1 :])
+    fits = target.shape[: len(kept)] == kept if resize else target.shape == wanted
+    if logits.dim() == 1 and not target.is_floating_point():
+        fits = target.numel() == 1 and target.dim() <= 1
+    elif target.dim() != len(wanted):
+        fits = False
+    if not fits:
+        hint = (
+            "" if resize or logits.dim() not in _MODES else " (resize=True resizes the input to it)"
+        )
+        raise ValueError(
+            f"target has shape {tuple(target.shape)}, but an input of shape "
+            f"{tuple(logits.shape)} needs {wanted}{hint}"
+        )
+    if weight is not None and weight.shape != logits.shape[axis : axis + 1]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}, but there are {logits.shape[axis]} classes"
+        )
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, resize: bool, options: Options
+) -> Tensor:
+    if options.reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"reduction must be none, mean or sum, not {options.reduction!r}")
+    if not 0 <= options.smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {options.smoothing}")
+    _check(logits, target, weight, resize)
+    is_transformed = not torch.compiler.is_compiling() and (
+        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    )
+    learns_weight = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    is_empty = not logits.numel() or not target.numel()
+    if target.is_floating_point() or is_transformed or learns_weight or is_empty:
+        return by_torch(logits, target, weight, options)
+    if logits.dim() == 1:
+        return _Loss.apply(logits[None], target.reshape(1), weight, *options).reshape(())
+    return _Loss.apply(logits, target, weight, *options)
