@@ -17,13 +17,14 @@ from ...support.errors import DeviceError, MissingPartError
 from ..signatures import signatures
 
 _HERE = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-w", f"-I{_HERE}")
-_KERNEL_FLAGS = ("-O1", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-fno-exceptions")
+_FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-w", f"-I{_HERE}")
+# -O1 takes twice as long to compile, and most of a run goes to switching threads.
+_KERNEL_FLAGS = ("-Og", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off")
 # Instrumentation only: scheduler.cpp has the handlers, so no sanitizer runtime is loaded.
 _CHECKS = ("-fsanitize=kernel-address,bounds",)
 _POISON_LOCALS = "-ftrivial-auto-var-init=pattern"  # From GCC 12.
-# The default linker takes as long over the C++ library's symbols as the compiler over a kernel.
 _QUICK_LINKER = "-fuse-ld=gold"
+_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc")
 _STUBBED_HEADERS = ("cuda.h", "cuda_fp16.h", "cuda_bf16.h", "math_constants.h")
 _DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:\w+\(\d+\) )?([\w ]+?) (\w+)\[\];")
 
@@ -81,7 +82,7 @@ def _link(source: str, checked: bool) -> bytes:
         flags = [*_FLAGS, *_KERNEL_FLAGS, f"-I{folder}"]
         flags += [*_CHECKS, *_if_known(_POISON_LOCALS)] if checked else []
         _run(*flags, "-include", "cuda_on_cpu.h", "-c", "-xc++", "-", "-o", kernels, text=text)
-        _run("-shared", *_if_known(_QUICK_LINKER), kernels, scheduler, "-o", library)
+        _run("-shared", *_if_known(_QUICK_LINKER), kernels, scheduler, *_LIBRARIES, "-o", library)
         return library.read_bytes()
 
 

@@ -1,17 +1,13 @@
 // Runs a grid one cluster at a time, with a fiber for each thread.
 //
 // A warp runs as far as it can before the next one starts, so a missing barrier shows as a read of
-// poisoned shared memory in at least one of the orders.
+// poisoned shared memory in at least one of the orders. The C++ library is left out: it would take
+// seconds to compile, and a sixth of each kernel's time to link.
 #include "scheduler.h"
 
+#include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
-
-#include <algorithm>
-#include <cstdio>
-#include <cstring>
-#include <numeric>
-#include <random>
-#include <vector>
 
 // The linker marks the ends of the section; this byte makes sure that there is one.
 __attribute__((section("block_shared"), used)) static char section_anchor;
@@ -77,14 +73,21 @@ struct Thread {
   unsigned lane, mask, source, arrivals;
   uint64_t value, received;
 };
+template <class T>
+struct Span {
+  T* data;
+  size_t size;
+  T* begin() const { return data; }
+  T* end() const { return data + size; }
+};
 struct Block {
   Index index;
-  std::vector<Thread> threads;
-  std::vector<char> parked_shared;
+  Span<Thread> threads;
+  char* parked_shared;
 };
 
 const Launch* launch;
-std::vector<Block> blocks;
+Span<Block> blocks;
 Block* resident;
 Thread* running;
 Context scheduler;
@@ -92,7 +95,16 @@ char* stacks;
 size_t stacks_size;
 alignas(1024) char dynamic_memory[256 << 10];
 char failure[160];
-std::vector<int> lane_order, warp_order;
+Span<int> lane_order, warp_order, block_order;
+char* unused;
+
+// Room in the launch's own mapping, after the stacks.
+template <class T>
+Span<T> take(size_t count) {
+  T* data = reinterpret_cast<T*>(unused);
+  unused += (count * sizeof(T) + 63) / 64 * 64;
+  return {data, count};
+}
 
 size_t shared_size() { return __stop_block_shared - __start_block_shared; }
 
@@ -112,11 +124,15 @@ void thread_main() {
   wait_as(kDone);
 }
 
-std::vector<int> ordered(size_t count) {
-  std::vector<int> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  if (launch->order == kFalling) std::reverse(order.begin(), order.end());
-  if (launch->order == kShuffled) std::shuffle(order.begin(), order.end(), std::mt19937(count));
+Span<int> ordered(size_t count) {
+  Span<int> order = take<int>(count);
+  uint64_t random = count;
+  for (size_t i = 0; i < count; ++i) {
+    random = random * 6364136223846793005 + 1442695040888963407;
+    size_t place = launch->order == kShuffled ? (random >> 32) % (i + 1) : i;
+    order.data[i] = order.data[place];
+    order.data[place] = launch->order == kFalling ? count - 1 - i : i;
+  }
   return order;
 }
 
@@ -158,8 +174,9 @@ void run_warp(Thread* lanes, int count) {
 }
 
 bool all_done(const Block& block) {
-  return std::all_of(block.threads.begin(), block.threads.end(),
-                     [](const Thread& t) { return t.state == kDone; });
+  for (Thread& t : block.threads)
+    if (t.state != kDone) return false;
+  return true;
 }
 
 bool release_block(Block& block) {
@@ -173,20 +190,21 @@ bool release_block(Block& block) {
 void run_block(Block& block) {
   resident = &block;
   current.block = block.index;
-  memcpy(__start_block_shared, block.parked_shared.data(), shared_size());
-  int threads = block.threads.size();
+  memcpy(__start_block_shared, block.parked_shared, shared_size());
   do {
-    for (int warp : warp_order)
-      run_warp(&block.threads[warp * kWarp], std::min(kWarp, threads - warp * kWarp));
+    for (int warp : warp_order) {
+      int rest = block.threads.size - warp * kWarp;
+      run_warp(block.threads.data + warp * kWarp, rest < kWarp ? rest : kWarp);
+    }
   } while (!*failure && release_block(block));
-  memcpy(block.parked_shared.data(), __start_block_shared, shared_size());
+  memcpy(block.parked_shared, __start_block_shared, shared_size());
 }
 
 bool release_cluster() {
   unsigned completed = ~0u;
   for (Block& block : blocks)
     for (Thread& t : block.threads)
-      if (t.state != kDone) completed = std::min(completed, t.arrivals);
+      if (t.state != kDone && t.arrivals < completed) completed = t.arrivals;
   bool released = false;
   for (Block& block : blocks)
     for (Thread& t : block.threads)
@@ -194,12 +212,12 @@ bool release_cluster() {
   return released;
 }
 
-void run_cluster(size_t first_block, const std::vector<int>& block_order) {
+void run_cluster(size_t first_block) {
   char* stack = stacks;
   memset(dynamic_memory, kPoison, launch->dynamic_shared_bytes);
   for (Block& block : blocks) {
     block.index = unflatten(first_block++, launch->grid);
-    block.parked_shared.assign(shared_size(), char(kPoison));
+    memset(block.parked_shared, kPoison, shared_size());
     for (Thread& t : block.threads) {
       t.state = kReady;
       t.arrivals = 0;
@@ -208,10 +226,11 @@ void run_cluster(size_t first_block, const std::vector<int>& block_order) {
     }
   }
   do {
-    for (int rank : block_order) run_block(blocks[rank]);
+    for (int rank : block_order) run_block(blocks.data[rank]);
   } while (!*failure && release_cluster());
-  if (!*failure && !std::all_of(blocks.begin(), blocks.end(), all_done))
-    snprintf(failure, sizeof failure, "threads of block %u wait for ever", blocks[0].index.x);
+  for (Block& block : blocks)
+    if (!*failure && !all_done(block))
+      snprintf(failure, sizeof failure, "threads of block %u wait for ever", block.index.x);
 }
 
 bool within(uintptr_t address, size_t size, const void* begin, size_t length) {
@@ -225,8 +244,8 @@ void check_access(uintptr_t address, size_t size) {
                  within(address, size, dynamic_memory, launch->dynamic_shared_bytes);
   for (const Range* r = launch->ranges; !allowed && r < launch->ranges + launch->range_count; ++r)
     allowed = address >= r->begin && address + size <= r->end;
-  for (size_t rank = 0; !allowed && rank < blocks.size(); ++rank)
-    allowed = within(address, size, blocks[rank].parked_shared.data(), shared_size());
+  for (size_t rank = 0; !allowed && rank < blocks.size; ++rank)
+    allowed = within(address, size, blocks.data[rank].parked_shared, shared_size());
   if (!allowed) fail("out-of-bounds access");
   if (size <= 16 && !(size & (size - 1)) && address % size) fail("misaligned access");
 }
@@ -251,9 +270,10 @@ unsigned active_lanes() {
 }
 
 void* in_block(const void* address, unsigned rank) {
-  if (rank >= blocks.size()) fail("read from a block outside the cluster");
-  if (all_done(blocks[rank])) fail("read from a block that has exited");
-  char* base = &blocks[rank] == resident ? __start_block_shared : blocks[rank].parked_shared.data();
+  if (rank >= blocks.size) fail("read from a block outside the cluster");
+  Block& block = blocks.data[rank];
+  if (all_done(block)) fail("read from a block that has exited");
+  char* base = &block == resident ? __start_block_shared : block.parked_shared;
   return base + (static_cast<const char*>(address) - __start_block_shared);
 }
 
@@ -265,21 +285,25 @@ extern "C" EMULATOR_EXPORT const char* run_grid(const Launch* wanted) {
   size_t clusters = size_t(launch->grid.x) * launch->grid.y * launch->grid.z / launch->cluster;
   if (launch->dynamic_shared_bytes > sizeof dynamic_memory) return "too much shared memory";
   stacks_size = threads * launch->cluster * kStackBytes;
-  stacks = static_cast<char*>(mmap(nullptr, stacks_size, PROT_READ | PROT_WRITE,
+  // More than all that is taken below. Pages that stay untouched cost nothing.
+  size_t size = stacks_size + launch->cluster * (shared_size() + (1 << 20)) + clusters * sizeof(int);
+  stacks = static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE,
                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   if (stacks == MAP_FAILED) return "no memory for the threads' stacks";
-  madvise(stacks, stacks_size, MADV_NOHUGEPAGE);
+  madvise(stacks, size, MADV_NOHUGEPAGE);
+  unused = stacks + stacks_size;
   current.block_size = launch->block, current.grid_size = launch->grid;
-  blocks.assign(launch->cluster, Block{{}, std::vector<Thread>(threads), {}});
-  for (Block& block : blocks)
-    for (size_t i = 0; i < threads; ++i)
-      block.threads[i].index = unflatten(i, launch->block), block.threads[i].lane = i % kWarp;
+  blocks = take<Block>(launch->cluster);
+  for (Block& block : blocks) {
+    block = {{}, take<Thread>(threads), take<char>(shared_size()).data};
+    Thread* t = block.threads.data;
+    for (size_t i = 0; i < threads; ++i) t[i].index = unflatten(i, launch->block), t[i].lane = i % kWarp;
+  }
   lane_order = ordered(kWarp), warp_order = ordered((threads + kWarp - 1) / kWarp);
-  std::vector<int> block_order = ordered(launch->cluster);
+  block_order = ordered(launch->cluster);
   for (int cluster : ordered(clusters))
-    if (!*failure) run_cluster(size_t(cluster) * launch->cluster, block_order);
-  munmap(stacks, stacks_size);
-  blocks.clear();
+    if (!*failure) run_cluster(size_t(cluster) * launch->cluster);
+  munmap(stacks, size);
   return failure;
 }
 
