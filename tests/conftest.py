@@ -1,5 +1,6 @@
 """The same tests run on the emulator, or with --gpu on the first GPU."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -10,23 +11,30 @@ from hypothesis import HealthCheck, settings
 
 from tvm_softmax.cuda import emulator
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# With torch and TVM loaded, each full collection takes half a second.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run kernels on the GPU, not the emulator")
     parser.addoption("--timing", action="store_true", help="also check speed, on an idle GPU")
-    parser.addoption("--all", action="store_true", help="run the cases that `in_turn` leaves out")
+    parser.addoption("--all", action="store_true", help="run every case and every example")
+
+
+def _runs_all(config):
+    return config.getoption("--all") or config.getoption("--gpu")
 
 
 def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        max_examples=100 if _runs_all(config) else 40,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
     # Tests see the planner's plans unless they ask for records.
     os.environ["TVM_SOFTMAX_RECORDS"] = "off"
     if not config.getoption("--gpu"):
@@ -58,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
     unwanted = ["emulator" if config.getoption("--gpu") else "gpu"]
     unwanted += [] if config.getoption("--timing") else ["timing"]
     left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
-    if not (config.getoption("--all") or config.getoption("--gpu")):
+    if not _runs_all(config):
         left_out.update(_out_of_turn(items))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]

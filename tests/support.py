@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import reference
+from hypothesis import settings
 from reference import OPS
 
 import tvm_softmax as ts
@@ -31,6 +32,15 @@ WAYS = {
     "long-rows": ("long-rows", (8, 40001), 1),
     "split": ("split", (1, 600_001), 1),
 }
+
+
+# For the start of a program. TVM imports torch if it can, which takes seconds.
+NO_TORCH = "import sys; sys.modules['torch'] = None\n"
+
+
+def examples(count):
+    """Settings for `count` examples under --all or --gpu, and for a part of them otherwise."""
+    return settings(max_examples=count * settings.default.max_examples // 100)
 
 
 def random(shape, dtype="float32", seed=0, spread=3):

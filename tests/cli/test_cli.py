@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_right, random
+from support import assert_right, python, random
 
 from tvm_softmax.api.parsing import parse_shape
 from tvm_softmax.cli import main
@@ -226,6 +226,16 @@ def test_doctor(command):
     assert status == 0
     assert "MISSING" not in out
     assert ("a kernel ran" in out) == bool(gpu.count())
+
+
+def test_a_command_that_needs_tvm_does_not_wait_for_torch(tmp_path):
+    program = """
+import sys
+from tvm_softmax.cli import main
+print(main(), sorted({"tvm", "torch"} & set(sys.modules)))
+"""
+    done = python(program, "explain", "--shape", "4x8", "--source", TVM_SOFTMAX_CACHE=tmp_path)
+    assert done.stdout.splitlines()[-1] == "0 ['tvm']"
 
 
 def test_help_imports_nothing_slow():

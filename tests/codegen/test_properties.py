@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from reference import OPS
-from support import inputs_for, random, run_checked, shifted
+from support import examples, inputs_for, random, run_checked, shifted
 
 from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import gpu
@@ -31,7 +31,7 @@ def workload_of(op, shape, dtype, axis=1):
     return describe(op, {name: dense(shape, dtype) for name in OPS[op].inputs}, axis)[0]
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(ops, dtypes, st.lists(small_sizes, min_size=1, max_size=4), st.data())
 def test_any_call_is_right(op, dtype, shape, data):
     assume(math.prod(shape) < 200_000)
@@ -46,7 +46,7 @@ def test_any_call_is_right(op, dtype, shape, data):
     run_checked(op, inputs, axis)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(ops, dtypes, st.integers(1, 9), st.integers(1, 3000), small_sizes, st.data())
 def test_any_plan_of_the_tuners_space_is_right(op, dtype, outer, length, inner, data):
     shape = outer, length, inner if outer * length * inner < 200_000 else 1
@@ -56,7 +56,7 @@ def test_any_plan_of_the_tuners_space_is_right(op, dtype, outer, length, inner, 
     assert run_checked(op, inputs_for(op, shape, dtype, 1), 1, plan).family == family
 
 
-@settings(max_examples=1500)
+@examples(1500)
 @given(ops, dtypes, any_sizes, any_sizes, any_sizes | st.just(1), st.sampled_from(ARCHES))
 def test_the_planners_choice_is_valid_at_any_size(op, dtype, outer, length, inner, arch):
     assume(outer * length * inner < 1 << 36)
@@ -71,7 +71,7 @@ def test_the_planners_choice_is_valid_at_any_size(op, dtype, outer, length, inne
     assert general.bind(sizes) == workload
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(ops, dtypes, any_sizes | st.just(1), st.sampled_from(ARCHES))
 def test_each_plan_for_a_symbolic_axis_holds_its_longest_row(op, dtype, inner, arch):
     workload, device = workload_of(op, (symbol("m"), symbol("n"), inner), dtype), parse_device(arch)
@@ -82,7 +82,7 @@ def test_each_plan_for_a_symbolic_axis_holds_its_longest_row(op, dtype, inner, a
         assert verify(longest, device, plan) is None
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(dtypes, any_sizes, st.integers(1, 40), any_sizes, st.booleans(), st.sampled_from(ARCHES))
 def test_the_plan_of_a_group_norm_is_valid_at_any_size(dtype, batch, each, pixels, is_last, arch):
     shape, device = (batch, 8 * each, pixels), parse_device(arch)

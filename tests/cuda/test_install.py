@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import nvrtc_12, python
+from support import NO_TORCH, nvrtc_12, python
 
 import tvm_softmax as ts
 from tvm_softmax.cli import main
@@ -28,7 +28,7 @@ print(*toolkit.nvrtc_version(), *sorted(families))
 
 
 def test_every_family_compiles_in_a_process_that_has_loaded_nvrtc_12():
-    major, minor, *families = python(EVERY_FAMILY, nvrtc_12()).stdout.split()
+    major, minor, *families = python(NO_TORCH + EVERY_FAMILY, nvrtc_12()).stdout.split()
     assert importlib.metadata.version("nvidia-cuda-nvrtc-cu12").startswith(f"{major}.{minor}.")
     assert families == sorted(FAMILIES)
 
@@ -56,8 +56,7 @@ print("status", main(["doctor"]))
 
 @pytest.mark.emulator
 def test_doctor_tries_a_launch(with_driver):
-    # The next test has torch, which takes seconds to import.
-    program = "import sys; sys.modules['torch'] = None" + DOCTOR
+    program = NO_TORCH + DOCTOR  # The next test has torch.
     well = with_driver(program).stdout
     assert "a kernel ran, on a driver for CUDA 13.0" in well
     assert "status 0" in well
@@ -75,7 +74,7 @@ def test_a_driver_for_cuda_12_gets_nvrtc_12_although_13_is_installed(with_driver
     assert "status 0" in report
     # Unless the process has loaded 13 already.
     program = "from cuda.bindings import nvrtc; nvrtc.nvrtcVersion()"
-    report = with_driver(program + DOCTOR, version=12040).stdout
+    report = with_driver(NO_TORCH + program + DOCTOR, version=12040).stdout
     assert '".[cuda12]"' in next(line for line in report.splitlines() if "MISSING  launch" in line)
 
 
@@ -90,7 +89,7 @@ device = gpu.default_device()
 workload = BenchCase("", "softmax", (1024, 262144), (1,), "float32").workload
 print(device.largest_cluster, calls.planned(workload, device).plan.cluster)
 """
-    found, planned = map(int, with_driver(program, cluster=room).stdout.split())
+    found, planned = map(int, with_driver(NO_TORCH + program, cluster=room).stdout.split())
     assert found == largest
     assert planned == 16 if largest == 16 else planned <= largest
 
@@ -160,4 +159,4 @@ for tried, plan in enumerate(plans):
     plans.observe(logs.Trial(plan, 1e-6 * plan.threads, "sm_90"))
 print(tried)
 """
-    assert int(python(program).stdout) > 24
+    assert int(python(NO_TORCH + program).stdout) > 24

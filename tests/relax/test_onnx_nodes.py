@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,12 @@ def node_cases():
 CASES = node_cases()
 
 
+@cache
+def built(serialized):
+    """Many cases differ only in their data."""
+    return on_cpu(imported(onnx.ModelProto.FromString(serialized)))
+
+
 def test_every_op_has_cases_and_the_manual_lists_real_ones():
     assert {case.model.graph.node[0].op_type for case in CASES} == OPS
     assert REFUSED
@@ -44,12 +51,13 @@ def test_every_op_has_cases_and_the_manual_lists_real_ones():
 def test_a_node_test_passes_or_is_refused_by_name(case):
     (x, *settings), expected = case.data_sets[0]
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    model.graph.name = "node"
     for value, array in zip(model.graph.input[1:], settings, strict=True):
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, value.name))
     if case.name in REFUSED:
         with pytest.raises(ValueError, match=f"Resize node: {REFUSED[case.name]} "):
             imported(model)
     else:
-        results = on_cpu(imported(model))(x)
+        results = built(model.SerializeToString())(x)
         for pair in zip(results if len(expected) > 1 else [results], expected, strict=True):
             np.testing.assert_allclose(*pair, 1e-5, 1e-6, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from release import released
 from release.released import STORED
-from support import python, random
+from support import NO_TORCH, python, random
 
 import tvm_softmax as ts
 from tvm_softmax.cli import COMMANDS
@@ -32,7 +32,7 @@ assert tvm_softmax.tuning.records is planner.records and space is planner.space
 assert gpu is cuda.gpu and count is gpu.count
 print(gpu.__name__)
 """
-    assert python(program).stdout == "tvm_softmax.cuda.gpu\n"
+    assert python(NO_TORCH + program).stdout == "tvm_softmax.cuda.gpu\n"
 
 
 @pytest.mark.parametrize("command", OPTIONS)

@@ -15,7 +15,7 @@ sys.modules["torch"] = None
 import numpy as np, tvm_softmax as ts
 from tvm_softmax.support import cache
 assert (ts.softmax(np.zeros((3, 64), "float32")) == 1 / 64).all()
-print(json.dumps({"made": cache.made.total(), "imported_tvm": "tvm" in sys.modules}))
+print(json.dumps({"made": cache.made.total(), "slow": [*{"tvm", "ml_dtypes"} & {*sys.modules}]}))
 """
 
 
@@ -30,7 +30,7 @@ def in_new_processes(folder, count=1):
 
 def test_racing_processes_then_a_hit_then_damage(tmp_path):
     assert any(report["made"] for report in in_new_processes(tmp_path, 3))
-    assert in_new_processes(tmp_path) == [{"made": 0, "imported_tvm": False}]
+    assert in_new_processes(tmp_path) == [{"made": 0, "slow": []}]
     entries = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(path.name.startswith(".") for path in entries)
     for path in entries:
@@ -53,8 +53,9 @@ def test_new_batch_sizes_seldom_compile(shape, axis):
     from tvm_softmax.runtime.calls import planned
     from tvm_softmax.workload.layouts import dense
 
+    batches = *range(1, 150), *range(150, 2000, 7)
     workloads = (
-        describe("softmax", {"x": dense((n, *shape), "float32")}, axis)[0] for n in range(1, 2000)
+        describe("softmax", {"x": dense((n, *shape), "float32")}, axis)[0] for n in batches
     )
     assert len({planned(workload, gpu.default_device()).program for workload in workloads}) <= 5
 

@@ -121,7 +121,7 @@ def test_two_jobs_write_one_folder(tmp_path, start):
 def test_a_candidate_that_crashes_hangs_or_is_wrong_costs_only_its_trial(tmp_path, monkeypatch):
     faults = {
         "__builtin_trap();": "crashed",
-        "for (volatile int forever = 1; forever;);": "took more than 12 s",
+        "for (volatile int forever = 1; forever;);": "took more than 6 s",
         "if (threadIdx.x == 0) return;": "",
         "((float*)x_ptr)[0] = 9;": "times the promised bound",
     }
@@ -134,7 +134,7 @@ def test_a_candidate_that_crashes_hangs_or_is_wrong_costs_only_its_trial(tmp_pat
         return statements[plan]
 
     sabotage(monkeypatch, statement)
-    job = Job({"w": WORKLOAD}, tmp_path, trials=7, emulate=True, timeout=12)
+    job = Job({"w": WORKLOAD}, tmp_path, trials=7, emulate=True, timeout=6)
     (outcome,) = metaschedule.run(job)
     assert (outcome.trials, outcome.failed) == (7, 4)
     assert outcome.tuned <= outcome.default
@@ -215,10 +215,10 @@ def test_a_job_through_rpc_outlives_one_of_its_two_servers(
 def test_hiding_torch_leaves_scipy_working():
     """XGBoost imports scipy.stats where scikit-learn is installed."""
     code = """
-import sys
+import importlib.util, sys
 from tvm_softmax.tuning.worker import without_torch
 with without_torch():
     import scipy.stats, tvm
-print("torch" in sys.modules, __import__("torch").__name__)
+print("torch" in sys.modules, importlib.util.find_spec("torch").name)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False torch\n"

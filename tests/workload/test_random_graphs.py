@@ -1,9 +1,9 @@
 """Seeded random row graphs, shapes and plans: the kernel and the interpreter against NumPy."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import random, run_planned, shifted
+from support import examples, random, run_planned, shifted
 from tvm import topi
 
 import tvm_softmax as ts
@@ -53,7 +53,7 @@ outputs = st.lists(st.sampled_from(["element", *sorted(ROWS)]), min_size=1, max_
 sizes = st.sampled_from([1, 2, 3, 8, 21, 36, 130])
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(steps, outputs, st.integers(1, 5), st.integers(2, 1500), sizes, st.data())
 def test_any_row_graph_under_any_plan(steps, outputs, outer, length, inner, data):
     shape = outer, length, inner if outer * length * inner < 100_000 else 1

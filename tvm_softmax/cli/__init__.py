@@ -7,6 +7,7 @@ named is imported, so that `--help` answers at once.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import re
 import sys
@@ -27,6 +28,7 @@ COMMANDS = {
     "serve": "Offer the first GPU to tuning jobs through a TVM RPC tracker. Trusted networks only.",
     "doctor": "Say what was found on this machine, and what to do about what was not.",
 }
+_USING_TORCH = ("bench", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="tvm-softmax", description="Row-wise kernels for TVM on CUDA.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    argv = sys.argv[1:] if argv is None else argv
+    is_whole_process, argv = argv is None, sys.argv[1:] if argv is None else argv
     for name, text in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
         if name in argv[:1]:
@@ -52,8 +54,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.set_defaults(handler=module.run)
     arguments = parser.parse_args(argv)
+    from ..tuning.worker import without_torch
+
+    hides_torch = is_whole_process and arguments.command not in _USING_TORCH
     try:
-        arguments.handler(arguments)
+        with without_torch() if hides_torch else contextlib.nullcontext():
+            arguments.handler(arguments)
     except (ValueError, TypeError, OSError, MemoryError, MissingPartError, DeviceError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"tvm-softmax {arguments.command}: error: {message}", file=sys.stderr)

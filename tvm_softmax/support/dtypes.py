@@ -71,7 +71,10 @@ def accumulator(dtypes: Iterable[str]) -> str:
 
 
 def numpy_dtype(name: str) -> Any:
-    import ml_dtypes
     import numpy as np
 
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # Version 0.7 takes two seconds, so a cached call does without it.
+
+    return np.dtype(ml_dtypes.bfloat16)

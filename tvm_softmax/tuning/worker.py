@@ -103,12 +103,12 @@ def preload(module: str) -> None:
 class _NoTorch(MetaPathFinder):
     def find_spec(self, name: str, *_: object) -> None:
         if name == "torch":
-            raise ModuleNotFoundError("tuning does without torch", name=name)
+            raise ModuleNotFoundError("this process does without torch", name=name)
 
 
 @contextlib.contextmanager
 def without_torch() -> Iterator[None]:
-    """Importing TVM imports torch if it can, which takes seconds and which tuning never uses.
+    """Importing TVM imports torch if it can, which takes seconds and which few commands use.
 
     A None in `sys.modules` would do that too, but SciPy takes it for the module and fails.
     """

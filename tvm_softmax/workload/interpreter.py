@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..support.dtypes import is_float, numpy_dtype
@@ -187,6 +186,8 @@ def interpret(graph: RowGraph, shape: tuple[int, int], load: Callable[..., Any])
 
 def error_ratio(result: Any, exact: Any, allowed: Any) -> float:
     """The worst element's error over what is allowed: at most 1 if `result` is right."""
+    import ml_dtypes
+
     got, exact = result.astype(np.float64), np.broadcast_to(exact, result.shape).astype(np.float64)
     with np.errstate(all="ignore"):
         right = (got == exact) | (np.isnan(got) & np.isnan(exact))
