@@ -78,8 +78,8 @@ def through_compile(monkeypatch, folder, model, inputs, *options):
     lowered = []
 
     def exporting(module, target, pipeline, path):
-        lowered.append(pipeline(module))
-        return export(lowered[0], target, None, path)
+        lowered.append(module.clone())
+        return export(module, target, pipeline, path)
 
     monkeypatch.setattr("tvm_softmax.relax.export.export", exporting)
     if model is not None:

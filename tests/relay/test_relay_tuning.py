@@ -175,6 +175,7 @@ def test_ansor_extracts_the_same_task_and_falls_back_on_the_planner():
     params = ts.relay.hardware_params()
     tasks, _ = auto_scheduler.extract_tasks(head(), {}, TARGET, hardware_params=params)
     ours = ts.relay.search_task("softmax", SMALL.shape, TARGET, axis=1)
+    assert ts.relay.search_task("softmax", SMALL.shape, "8.6", axis=1).target.arch == "sm_86"
     assert len(tasks) == 2
     assert ours.workload_key in [task.workload_key for task in tasks]
     assert check_op("softmax", random(SMALL.shape), (1,), config=WITH_ANSOR).families == ["spatial"]

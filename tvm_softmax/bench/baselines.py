@@ -67,9 +67,8 @@ def _time_copy(timer: Timer, arrays: Pointers, sets: int, size: int) -> float:
     return min(kernel, timer.time(memcpy, sets))
 
 
-def copy_rate(timer: Timer) -> float:
-    """The bytes that a large copy reads and writes in a microsecond."""
-    size = _LARGE_COPY_BYTES
+def copy_rate(timer: Timer, size: int = _LARGE_COPY_BYTES) -> float:
+    """The bytes that a copy of `size` bytes reads and writes in a microsecond."""
     with gpu_buffers(timer, BenchCase("", "sigmoid", (size // 4,), (), "float32")) as buffers:
         arrays = partial(buffers.pointers, ["spare", buffers.first])
         return 2 * size / _time_copy(timer, arrays, buffers.sets, size)

@@ -13,7 +13,12 @@ from .options import add_arch_option, add_records_option, device_from
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="MODEL.so")
+    parser.add_argument("-o", "--output", metavar="MODEL.so", help="the library to write")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run it on random inputs, and compare each kernel and output with a reference",
+    )
     add_arch_option(parser)
     add_records_option(parser)
     parser.add_argument(
@@ -34,7 +39,8 @@ def _print_changes(module: Any) -> None:
     }
     print(f"GPU functions with our schedules: {len(ours)} of {len(functions)}.")
     for name, words in ours.items():
-        print(f"  {name}: {words}")
+        first, *others = str(words).split("; ")
+        print(f"  {name}: {first}" + f"; {len(others)} more plans for longer rows" * bool(others))
     if len(ours) < len(functions):
         print("`tvm-softmax audit --pipeline ours` says why the rest are left to TVM.")
 
@@ -50,28 +56,32 @@ def _print_dropped(module: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    path, arch = check_output(arguments.output, [arguments.model]), device_from(arguments).arch
-    if path.suffix not in (".so", ".tar"):
+    if not (arguments.output or arguments.check):
+        raise ValueError("give -o MODEL.so, --check, or both")
+    arch = device_from(arguments).arch
+    path = arguments.output and check_output(arguments.output, [arguments.model])
+    if path and path.suffix not in (".so", ".tar"):
         raise ValueError(f"the output must end in .so or .tar for TVM to load it: {path.name}")
-    toolkit.require(arch)
-
-    import tvm
+    if path:
+        toolkit.require(arch)
 
     from ..codegen.lowering import cuda_target
     from ..relax import pipeline
-    from ..relax.export import export
+    from ..relax.export import export, failing_in_one_line
 
     target = cuda_target(arch)
     passes = pipeline(target, records=arguments.records, keep_softmax=arguments.keep_softmax)
     module, files = module_from(arguments)
-    built = []
+    path = path and check_output(path, files)
+    with failing_in_one_line():
+        lowered = passes(module)
+    if arguments.check:
+        from .check import check
 
-    @tvm.transform.module_pass(opt_level=0)
-    def remembered(given: Any, _: Any) -> Any:
-        built.append(passes(given))
-        return built[0].clone()
-
-    if export(module, target, remembered, check_output(path, files)):
+        check(arguments, module, lowered, target)
+    if not path:
+        return
+    if export(lowered.clone(), target, None, path):
         print(f"Wrote {path}. It holds machine code for {arch}, and needs no CUDA compiler.")
     else:
         print(
@@ -80,4 +90,4 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if not arguments.keep_softmax:
         _print_dropped(module)
-    _print_changes(built[0])
+    _print_changes(lowered)

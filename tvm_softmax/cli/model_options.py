@@ -16,20 +16,35 @@ def add_input_shape_option(parser: argparse.ArgumentParser) -> None:
         "--input-shape",
         action="append",
         metavar="NAME=SHAPE",
-        help="fix an input's open sizes, as image=1x3x224x224; once for each input",
+        help="as image=1x3x224x224 or image=batchx3x224x224, or one size, as sequence=128",
     )
 
 
-def parse_input_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
+def _sizes(text: str) -> tuple[int | str, ...]:
+    """A shape in which a size may be a name. Where there are commas, a name may have an x."""
+    bare = text.strip().removeprefix("torch.Size").strip(" ()[]\"',")
+    has_commas = "," in bare and not re.search(r"\d[xX]\d", bare)
+    words = re.split(r"," if has_commas else r"\s+[xX]\s+|[xX*\N{MULTIPLICATION SIGN}]", bare)
+    words = [word.strip(" \"'") for word in words]
+    if not any(map(str.isidentifier, words)):
+        return parse_shape(text)
+    if not all(word.isidentifier() or word.isdecimal() for word in words):
+        raise ValueError(f"a shape must be like batchx3x512x512 or batch,3,512,512, not {text!r}")
+    return tuple(word if word.isidentifier() else int(word) for word in words)
+
+
+def parse_input_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int | str, ...]]:
     """From NAME=SHAPE or NAME:SHAPE. A bare shape, for a model's only input, gets the name ""."""
     shapes = {}
-    for text in texts or ():
+    # As trtexec takes them, several may be joined by commas.
+    joined = r"(?<=[\d\])]),\s*(?=[^\d,=:][^,=]*[=:])"
+    for text in (each for given in texts or () for each in re.split(joined, given)):
         # The last separator: TensorFlow's names end in ":0".
         *named, shape = re.split(r"[=:](?=[^=:]*$)", text)
         name = "".join(named).strip().strip("\"'")
         if name in shapes:
             raise ValueError(f"--input-shape is given twice for {name or 'the same input'}")
-        shapes[name] = parse_shape(shape)
+        shapes[name] = _sizes(shape)
     return shapes
 
 

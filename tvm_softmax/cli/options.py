@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..api.parsing import FIELDS, SHAPED
-from ..planner.devices import Device, parse_device
+from ..planner.devices import Device
 from ..planner.records import VARIABLE, parse_records
 
 
@@ -43,6 +43,6 @@ def add_records_option(parser: argparse.ArgumentParser) -> None:
 
 
 def device_from(arguments: argparse.Namespace) -> Device:
-    from ..cuda import gpu
+    from ..runtime.targets import named_device
 
-    return parse_device(arguments.arch) if arguments.arch else gpu.default_device()
+    return named_device(arguments.arch or None)

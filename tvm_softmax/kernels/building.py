@@ -12,12 +12,15 @@ from ..api.definitions import described
 from ..api.operators import NAMED_OPS, OPERANDS, definition_of, inputs_of, options_of, parse_options
 from ..api.user_function import UserFunction, input_names
 from ..cuda import gpu
-from ..planner.devices import Device
+from ..planner.plan import Plan
+from ..planner.records import Records, folders
 from ..runtime.calls import Described, Options
+from ..runtime.targets import named_device
 from ..support.dtypes import is_float, parse_dtype
 from ..workload.describing import with_sizes
 from ..workload.layouts import LARGEST_TENSOR, NUMBER, Layout, dense
 from ..workload.sizes import Size, symbol
+from .choosing import Choice
 from .kernel import Kernel
 
 
@@ -103,7 +106,7 @@ class _Tensors:
         return described(reading, inputs, outs, len(reading.outputs) > 1)
 
 
-def _built_in(op: str, shape: Any, dtype: str, device: Device, options: dict[str, Any]) -> Kernel:
+def _built_in(op: str, shape: Any, dtype: str, choice: Choice, options: dict[str, Any]) -> Kernel:
     if unknown := [name for name in options if name not in options_of(op)]:
         known = ", ".join(options_of(op)) or "none"
         raise TypeError(f"{unknown[0]} is not an option of this op; its options are: {known}")
@@ -117,18 +120,8 @@ def _built_in(op: str, shape: Any, dtype: str, device: Device, options: dict[str
             operands[name] = shapes.parse(given, name) or (() if name == "mask" else NUMBER)
     inputs = inputs_of(op, shape, dtype, **operands)
     return Kernel(
-        op, definition_of(op), inputs, shapes.names, device, parse_options(op, options), constants
+        op, definition_of(op), inputs, shapes.names, choice, parse_options(op, options), constants
     )
-
-
-def _device_of(target: Any) -> Device:
-    if target in (None, "cuda", {"kind": "cuda"}):
-        target = gpu.default_device()
-    elif isinstance(target, str) and "/" in target:  # A tag, such as nvidia/nvidia-h100.
-        from ..ops.compat import tvm
-
-        target = tvm.target.Target(target)
-    return gpu.device_for(target)
 
 
 def build(
@@ -137,6 +130,8 @@ def build(
     *,
     dtype: Any = "float32",
     target: Any = None,
+    plan: Plan | Mapping[str, Any] | None = None,
+    records: Records = None,
     **options: Any,
 ) -> Kernel:
     """Compiles `op` for arrays of `shape`. It is a function's name, or from `rowwise` or
@@ -146,12 +141,17 @@ def build(
     comes at run time give its shape, as in `mask=(32, 1, 1, 512)` or `scale=()`. `target` is an
     architecture such as "sm_90" or a TVM target; it defaults to the first GPU.
 
+    `plan` is one of `Kernel.plans()`, or a dict of the fields to change in the usual one. `records`
+    is a folder of tuning logs to search before the shipped ones, or False for none.
+
     >>> kernel = build("softmax", (1, 15, 336, 448), axis=1, target="sm_90")
     >>> len(kernel.launches)
     1
     """
+    folders(records)
+    choice = Choice(gpu.device_for(named_device(target)), plan, records)
     if isinstance(op, str) and op in NAMED_OPS:
-        return _built_in(op, shape, parse_dtype(dtype), _device_of(target), options)
+        return _built_in(op, shape, parse_dtype(dtype), choice, options)
     if not isinstance(op, UserFunction | list | tuple):
         kinds = "a list of TE tensors, from rowwise() or elementwise(), or one of"
         raise ValueError(f"op must be {kinds} {', '.join(NAMED_OPS)}, not {op!r}")
@@ -161,10 +161,8 @@ def build(
         shapes = _Shapes()
         layout = dense(shapes.parse(shape, "shape"), parse_dtype(dtype))
         inputs = dict.fromkeys(op._required_inputs(), layout)
-        return Kernel(op.__name__, op._definition, inputs, shapes.names, _device_of(target))
+        return Kernel(op.__name__, op._definition, inputs, shapes.names, choice)
     if shape is not None or dtype != "float32":
         raise TypeError("TE tensors have their own shapes and types: give no shape or dtype")
     graph = _Tensors(op)
-    return Kernel(
-        graph.name, graph, graph.inputs, graph.symbols, _device_of(target), takes_outputs=True
-    )
+    return Kernel(graph.name, graph, graph.inputs, graph.symbols, choice, takes_outputs=True)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from ..cuda import gpu, toolkit
-from ..planner import choose_cases
 from ..planner import plan as geometry
 from ..planner.devices import Device
-from ..planner.records import select
+from ..planner.plan import Case, Plan
 from ..runtime.arrays import placed, probe
 from ..runtime.calls import Binder, Describer, Options, call, planned
 from ..runtime.programs import BoundProgram, Program
+from ..support.dtypes import ITEMSIZE
 from ..support.files import PathLike, atomic_path, check_output
 from ..workload.layouts import NUMBER, Layout, dense
 from ..workload.sizes import Size, Symbolic, evaluate, symbol
 from ..workload.workload import Workload
+from .choosing import Choice, alternatives, checked
 
 
 class Kernel:
@@ -30,23 +33,20 @@ class Kernel:
         definition: Describer,
         inputs: Mapping[str, Layout],
         symbols: Mapping[str, str],
-        device: Device,
+        choice: Choice,
         options: Options = (),
         constants: Mapping[str, float] | None = None,
         takes_outputs: bool = False,
     ) -> None:
         """`symbols` gives the user's name for each symbolic size. `constants` fix some inputs."""
         self._name, self._definition, self._inputs = name, definition, inputs
-        self._symbols, self._device = symbols, device
+        self._symbols, self._device, self._records = symbols, choice.device, choice.records
         self._takes_outputs = takes_outputs
         self._options, self._constants = options, dict(constants or {})
         workload = self._described(inputs)[0]
-        if workload.symbols:
-            cases = choose_cases(workload, device)
-        else:
-            cases = (geometry.Case(select(workload, device)[0]),)
-        self._program = Program(workload, cases, geometry.index_dtype(workload), device.arch)
-        self._latest_sizes = tuple((name, 1) for name in symbols)
+        cases, self._origin = choice.cases(workload)
+        self._program = Program(workload, cases, geometry.index_dtype(workload), self._device.arch)
+        self._latest_sizes: tuple[tuple[str, int], ...] = ()
         self._binder = lru_cache(maxsize=256)(self._make_binder)
         self.source: str = self._program.source
         """The CUDA source of all its kernels."""
@@ -61,6 +61,55 @@ class Kernel:
     def launches(self) -> list[dict[str, list[int]]]:
         """The grid and block of each kernel; where sizes are symbolic, for the latest call's."""
         return [launch.as_dict() for launch in self._bound.launches]
+
+    @property
+    def plan(self) -> Plan:
+        """How the work is spread over threads; where the axis is symbolic, in the latest call."""
+        return self._bound.plan
+
+    def plans(self) -> list[Plan]:
+        """Its own plan, then the others that the tuners would try, the most alike first."""
+        return alternatives(self._program.workload, self._device, self.plan)
+
+    def time(self, plans: Iterable[Any] | None = None, *, logs: PathLike | None = None) -> Any:
+        """Its time on the first GPU with a cold cache, beside a copy's.
+
+        Given `plans`, a list of their times instead, the fastest first. Those are also kept as
+        tuning records in the folder `logs`, if one is named.
+        """
+        from . import timing
+
+        if self._symbols and not self._latest_sizes:
+            raise ValueError(
+                "its sizes are symbolic: call it first, and it is timed at those sizes"
+            )
+        layouts = self._layouts_at(dict(self._latest_sizes))
+        workload, results = self._described(layouts)
+        if plans is not None and (
+            isinstance(plans, Plan | Mapping | str) or not (plans := [*plans])
+        ):
+            raise TypeError("plans must be a list of one plan or more, such as kernel.plans()[:20]")
+        programs = [self._bound]
+        if plans is not None or logs is not None:
+            chosen = [
+                checked(self._program.workload, self._device, self.plan, p) for p in plans or [{}]
+            ]
+            programs = [
+                BoundProgram(replace(self._program, cases=(Case(plan),)), {})
+                for plan in dict.fromkeys(chosen)
+            ]
+        if 0 in workload.extents:
+            raise ValueError("its arrays are empty, which leaves nothing to time")
+        arrays = (each for each in (*layouts.values(), *results) if each != NUMBER)
+        largest = max(math.prod(_filled(a.shape, {})) * ITEMSIZE[a.dtype] for a in arrays)
+        timings = timing.timed(workload, programs, largest, logs)
+        return timings[0] if plans is None else timings
+
+    def _layouts_at(self, sizes: Mapping[str, int]) -> dict[str, Layout]:
+        return {
+            name: dense(_filled(layout.shape, sizes), layout.dtype) if layout.dtype else layout
+            for name, layout in self._inputs.items()
+        }
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         wanted = [name for name in self._inputs if name not in self._constants]
@@ -80,13 +129,7 @@ class Kernel:
     def _make_binder(self, sizes: tuple[tuple[str, int], ...]) -> Binder:
         """Calls that fit get this kernel's own code. The rest get the eager functions': strided or
         misaligned arrays, or a GPU of another architecture."""
-        layouts = {
-            name: dense(_filled(layout.shape, dict(sizes)), layout.dtype)
-            if layout.dtype
-            else layout
-            for name, layout in self._inputs.items()
-        }
-        as_built, _ = self._described(layouts)
+        as_built, _ = self._described(self._layouts_at(dict(sizes)))
 
         def bind(workload: Workload, device: Device) -> BoundProgram:
             runs_here = not gpu.count() or (
@@ -96,7 +139,7 @@ class Kernel:
             takes_the_same = [*workload.arguments] == [*self._program.workload.arguments]
             if workload == as_built and takes_the_same and runs_here:
                 return BoundProgram(self._program, dict(sizes))
-            return planned(workload, device)
+            return planned(workload, device, self._records)
 
         return bind
 
@@ -125,7 +168,9 @@ class Kernel:
 
     @property
     def _bound(self) -> BoundProgram:
-        return BoundProgram(self._program, dict(self._latest_sizes))
+        return BoundProgram(
+            self._program, dict(self._latest_sizes) or dict.fromkeys(self._symbols, 1)
+        )
 
     def export(self, path: PathLike) -> None:
         """Writes a TVM module whose `main` takes the inputs, then the outputs.

@@ -94,31 +94,38 @@ def verify(workload: Workload, device: Device, plan: Plan) -> str | None:
     if min(plan.items, plan.repeat, *powers) < 1 or any(n & (n - 1) for n in powers):
         return "its thread counts, vector and parts must be powers of two"
     if not WARP <= plan.threads <= LARGEST_BLOCK or plan.groups < 1:
-        return "its threads do not make a block"
-    if plan.family not in _families(workload, plan):
-        return f"the {plan.family} family does not fit this workload"
+        return "its threads must be 32 to 1,024, and a multiple of axis_threads x position_threads"
+    if plan.family not in (fitting := _families(workload, plan)):
+        others = f": with its other fields, the family must be {' or '.join(fitting)}"
+        return f"the {plan.family} family does not fit this workload" + others * bool(fitting)
     staged = plan.family == "short-rows"
     if plan.family == "map" and plan.position_threads > 1:
         sides = zip((plan.repeat, plan.vector), widest_sides(workload), strict=True)
         fits = all(widest % side == 0 for side, widest in sides) and plan.elements <= 128
         return None if fits else "its rectangles do not fit the arrays"
-    if plan.vector > widest_vector(workload, staged):
-        return "its vector is wider than the arrays' alignment allows"
+    if plan.vector > (widest := widest_vector(workload, staged)):
+        return f"its vector is wider than the {widest} that the arrays' alignment allows"
     if plan.position_threads > (WARP if workload.is_spatial and not staged else 1):
         return "it has too many threads over positions"
     if plan.cluster > device.largest_cluster:
         return f"{device.arch} has no cluster of {plan.cluster} blocks"
+    if plan.cluster > 1 and plan.repeat & (plan.repeat - 1):
+        return "in a cluster, its repeat must be a power of two"
     if plan.packed and (staged or plan.streamed or not can_pack(workload, plan.vector)):
         return "it has nothing to pack"
     if plan.flat and not (plan.family == "split" and slices.are_runs(workload)):
         return "its results cannot be written flat"
     budget = min(_REGISTERS_PER_THREAD, REGISTERS_PER_BLOCK // plan.threads) - _SPARE_REGISTERS
-    if data_registers(workload, plan) > budget:
-        return "it needs too many registers"
+    if (needed := data_registers(workload, plan)) > budget:
+        return f"it needs too many registers: {needed} for a thread's data, which may have {budget}"
     if plan.family == "map":
         return None
     if not plan.streamed and geometry.steps(workload, plan, {}) > 1:
-        return "it does not hold a whole row"
+        held = geometry.chunk(workload, plan) * plan.parts
+        return (
+            f"it holds {held:,} of a row's {workload.length:,} elements: "
+            "it needs more items, axis_threads or parts, or must be streamed"
+        )
     if staged and not geometry.slices_per_block(workload, plan):
         return "its block holds no run of whole vectors"
     if plan.parts > MOST_PARTIALS_PER_THREAD * plan.axis_threads:

@@ -11,6 +11,7 @@ from .mixed import mixed_precision  # noqa: E402
 from .onnx.importing import from_onnx  # noqa: E402
 from .passes import pipeline  # noqa: E402
 from .rule import Rule  # noqa: E402
+from .running import run  # noqa: E402
 from .torch_import import from_exported_program  # noqa: E402
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "from_onnx",
     "mixed_precision",
     "pipeline",
+    "run",
 ]

@@ -50,7 +50,8 @@ def _on_the_host(function: tirx.PrimFunc) -> tirx.PrimFunc:
 class EmulatedModel:
     """`module` has been through a CUDA pipeline. Call it with its inputs, as TVM tensors."""
 
-    def __init__(self, module: tvm.IRModule, target: tvm.target.Target) -> None:
+    def __init__(self, module: tvm.IRModule, target: tvm.target.Target, watch: Any = None) -> None:
+        self._watch = watch
         builder = relax.ExecBuilder()
         kernels = vm_build._filter_tir(vm_build._vmcodegen(builder, module)) or tvm.IRModule()
         self._ours = tuple(
@@ -79,7 +80,9 @@ class EmulatedModel:
         _running, self.launches = self, []
         return self._machine["main"](*inputs)
 
-    def _note_tensors(self, _: Any, __: str, before: bool, ___: Any, *arguments: Any) -> int:
+    def _note_tensors(self, _: Any, name: str, before: bool, __: Any, *arguments: Any) -> int:
+        if self._watch:
+            self._watch(name, before, arguments)
         if before:
             self._tensors = [
                 (each.data_ptr(), each.data_ptr() + math.prod(each.shape) * each.dtype.itemsize)

@@ -9,22 +9,14 @@ from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import dlight
 
-from ..planner.devices import parse_device
 from ..planner.records import Records
+from ..runtime.targets import tvm_target
 from .fusion import Fuse
 from .launch_guards import drop_empty_kernels, skip_empty_launches
 from .legalizing import Legalize, drop_softmax_before_argmax
 from .rule import Rule
 from .short_windows import ShortWindows
 from .small_products import SmallProducts
-
-
-def checked_target(target: Any) -> tvm.target.Target:
-    target = tvm.target.Target(target)
-    if target.kind.name != "cuda":
-        raise ValueError(f"target must be a CUDA target, not {target.kind.name}")
-    parse_device(target)
-    return target
 
 
 @tvm.transform.module_pass(opt_level=0, name="tvm_softmax.Offload")
@@ -48,14 +40,14 @@ def fusing_passes(target: tvm.target.Target, keep_softmax: bool = False) -> list
 
 
 def pipeline(
-    target: Any, *, records: Records = None, keep_softmax: bool = False
+    target: Any = None, *, records: Records = None, keep_softmax: bool = False
 ) -> tvm.transform.Pass:
     """The pass to give to `tvm.compile` as `relax_pipeline`.
 
     `records` is a folder of tuning logs to search before the shipped ones, or False for none.
     `keep_softmax` computes a softmax even where only an argmax over the same axis reads it.
     """
-    target = checked_target(target)
+    target = tvm_target(target)
     passes = [
         *fusing_passes(target, keep_softmax),
         dlight.ApplyDefaultSchedule(Rule(records), ShortWindows(), SmallProducts()),

@@ -12,6 +12,7 @@ from tvm.auto_scheduler.loop_state import State
 
 from ..api.operators import describe, inputs_of
 from ..api.parsing import parse_op
+from ..runtime.targets import tvm_target
 from ..support.dtypes import parse_dtype
 from ..workload.layouts import VECTOR_BYTES
 from .calls import DEFINITIONS, DenseCall
@@ -64,6 +65,8 @@ def search_task(
     op, dtype = parse_op(op), parse_dtype(dtype)
     origin: Any = describe(op, inputs_of(op, tuple(shape), dtype), axis)[0].origin
     problem = DenseCall(op, origin[0], origin[1], dtype)
+    # TVM 0.19's own spellings stay as they are, since its logs are matched against them.
+    target = target if str(target).startswith("cuda") else tvm_target(target)
     try:
         return task_for(problem, target)
     except Declined as reason:

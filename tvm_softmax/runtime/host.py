@@ -28,7 +28,7 @@ def run(
     if gpu.count():
         _through_gpu(program, layouts, pointers, outputs)
         return
-    _notice()
+    notice_of_emulation()
     for place in range(-outputs, 0) if fresh_outputs else ():
         bits = as_bits(layouts[place], pointers[place])
         bits[...] = np.iinfo(bits.dtype).max
@@ -39,7 +39,7 @@ def run(
 
 
 @cache
-def _notice() -> None:
+def notice_of_emulation() -> None:
     logging.getLogger("tvm_softmax").warning(
         "tvm_softmax found no GPU: its CUDA kernels run on the CPU emulator, which is slow."
     )

@@ -49,9 +49,12 @@ class Compilers:
             self._idle.put(worker)
 
     def source(self, workload: Workload, plan: Plan, *where: str | None) -> str:
+        return self.call(_source_of, workload, plan, *where)
+
+    def call(self, function: Any, *arguments: Any) -> Any:
         worker = self._idle.get()
         try:
-            return worker.call(_source_of, workload, plan, *where, timeout=_COMPILE_SECONDS)
+            return worker.call(function, *arguments, timeout=_COMPILE_SECONDS)
         except CallError as error:
             raise CallError(f"compiling failed: {error}") from None
         finally:

@@ -13,10 +13,10 @@ from tvm import relax, tirx
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.tirx.build import split_host_device_mods
 
-from ...codegen.lowering import cuda_target
 from ...cuda import gpu
-from ...planner.devices import DEFAULT_ARCH, Device
+from ...planner.devices import Device
 from ...planner.plan import Launch
+from ...runtime.targets import tvm_target
 from .. import origins, passes
 from ..matching import why_not_ours
 from ..rule import SCHEDULE
@@ -177,8 +177,7 @@ def audit(
     """
     if pipeline not in ("stock", "ours"):
         raise ValueError(f"pipeline must be 'stock' or 'ours', not {pipeline!r}")
-    target = passes.checked_target(target or cuda_target(gpu.default_device().arch))
-    target = target if target.host else target.with_host(cuda_target(DEFAULT_ARCH).host)
+    target = tvm_target(target)
     module = _with_sizes(module, sizes or {})
     ours = _Build(module, target, "ours")
     build = ours if pipeline == "ours" else _Build(module, target, pipeline)

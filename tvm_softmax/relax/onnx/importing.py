@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import numbers
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from tvm import tirx
 from ...support.errors import import_optional
 from ...support.files import PathLike
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[int | str] | int]
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _SUM_OF_NAMES = re.compile(r"\w+(\s*\+\s*\w+)+", re.ASCII)
 
@@ -76,42 +77,76 @@ def _declared(value: Any) -> list[int | str] | None:
     ]
 
 
+def _given_shape(name: str, shape: Any) -> list[int | str]:
+    def is_size(size: Any) -> bool:
+        is_name = isinstance(size, str) and size.isidentifier()
+        return is_name or (isinstance(size, numbers.Integral) and int(size) >= 0)
+
+    sizes: Any = [shape] if isinstance(shape, numbers.Integral) else shape
+    if isinstance(sizes, str) or not all(map(is_size, sizes)):
+        raise ValueError(f"the shape of {name!r} must be whole numbers and names, not {shape!r}")
+    return [size if isinstance(size, str) else int(size) for size in sizes]
+
+
 def input_sizes(model: Any, given: Shapes | None) -> dict[str, list[int | str]]:
-    """Every input's shape. Fixing a named size in one input fixes it in all."""
+    """Every input's shape. Fixing a named size in one input, or by its name, fixes it in all."""
     declared = {value.name: _declared(value) for value in inputs_of(model)}
-    fixed: dict[int | str, int] = {}
-    for name, shape in (given or {}).items():
+    names = dict.fromkeys(s for own in declared.values() for s in own or () if isinstance(s, str))
+    renamed = [s for each in (given or {}).values() if isinstance(each, Sequence) for s in each]
+    fixed: dict[int | str, int | str] = {}
+    for name, stated in (given or {}).items():
         name = next(iter(declared)) if name == "" and len(declared) == 1 else name
-        if name not in declared:
+        shape = _given_shape(name, stated)
+        if name in declared:
+            own = declared[name] = shape if declared[name] is None else declared[name]
+        elif name in names or name in renamed:
+            own = [name]
+        else:
             problem = (
                 f"the model has no input {name!r}" if name else "a shape needs its input's name"
             )
-            raise ValueError(f"{problem}; the inputs are {', '.join(map(repr, declared))}")
-        if not all(isinstance(size, int) and size >= 0 for size in shape):
-            raise ValueError(f"the shape of input {name!r} must be whole numbers, not {shape!r}")
-        own = declared[name] = [*shape] if declared[name] is None else declared[name]
+            others = f", and the open sizes {', '.join(map(repr, names))}" * bool(names)
+            raise ValueError(f"{problem}; the inputs are {', '.join(map(repr, declared))}{others}")
         assert own is not None
+        pairs = [*zip(own, shape, strict=False)]
+        # A size that keeps its own name is left as it is.
         wanted = [
-            size if isinstance(size, int) else fixed.setdefault(size, new)
-            for size, new in zip(own, shape, strict=False)
+            s if isinstance(s, int) or s == new else fixed.setdefault(s, new) for s, new in pairs
         ]
-        if len(own) != len(shape) or wanted != list(shape):
-            clash = "".join(f", where {s} is {fixed[s]}" for s in own if s in fixed)
-            raise ValueError(f"input {name!r} has the shape {own}{clash}, not {list(shape)}")
+        if len(own) != len(shape) or wanted != shape:
+            clash, hint = "".join(f", where {s} is {fixed[s]}" for s in own if s in fixed), ""
+            if len(own) < len(shape) and any(isinstance(size, str) for size in shape):
+                hint = ": if a name has an x in it, put commas between the sizes"
+            elif any(isinstance(size, int) and isinstance(new, str) for size, new in pairs):
+                hint = ": only a size that was left open at export can be symbolic"
+            raise ValueError(f"{name!r} has the shape {own}{clash}, not {shape}{hint}")
     shapes = {}
     for name, sizes in declared.items():
         if sizes is None:
             raise ValueError(f"the model does not say the rank of input {name!r}: give its shape")
-        shapes[name] = [fixed.get(size, size) for size in sizes]
+        shapes[name] = [_resolved(size, fixed) for size in sizes]
     return shapes
+
+
+def _resolved(size: int | str, fixed: Mapping[int | str, int | str]) -> int | str:
+    """A new name may itself have been given a number, and a sum follows its terms."""
+    if size in fixed:
+        return fixed.get(fixed[size], fixed[size])
+    if isinstance(size, int) or not _SUM_OF_NAMES.fullmatch(size):
+        return size
+    terms = [str(_resolved(word.strip(), fixed)) for word in size.split("+")]
+    return sum(map(int, terms)) if all(map(str.isdecimal, terms)) else " + ".join(terms)
 
 
 def with_batch_of_one(shapes: Mapping[str, Sequence[int | str]]) -> dict[str, list[int | str]]:
     """Takes an open first size for 1. No other size can be guessed."""
     batches = {shape[0] for shape in shapes.values() if shape and isinstance(shape[0], str)}
     for name, shape in shapes.items():
-        if any(isinstance(size, str) and size not in batches for size in shape):
-            raise ValueError(f"input {name!r} has open sizes, {shape}: give --input-shape")
+        if left := [size for size in shape if isinstance(size, str) and size not in batches]:
+            example = f"{left[0]}=128"
+            raise ValueError(
+                f"input {name!r} has open sizes, {shape}: give --input-shape {example}"
+            )
     for batch in sorted(batches):
         logging.getLogger("tvm_softmax").warning("Taking %s as 1; --input-shape sets it.", batch)
     return {name: [1 if s in batches else s for s in shape] for name, shape in shapes.items()}
@@ -152,7 +187,8 @@ def from_onnx(
 ) -> tvm.IRModule:
     """The model in an ONNX file, with its weights as constants.
 
-    `input_shapes` fixes sizes that the model leaves open; the rest stay symbolic. Below opset 13 a
+    `input_shapes` fixes sizes that the model leaves open: it gives an input's shape, in which a
+    name stays symbolic, or a size by its ONNX name. The rest stay symbolic. Below opset 13 a
     softmax covers all axes from `axis` on: `softmax_axis="single"` reads it as that axis alone, and
     `"opset"` silences the warning that the two readings differ.
     """

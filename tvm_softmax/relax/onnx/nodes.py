@@ -28,6 +28,14 @@ class _NodeError(ValueError):
     pass
 
 
+def _within_bounds(value: Any) -> Any:
+    """TVM's Gather reads wherever an index points, and warns of that each time it is lowered."""
+    if getattr(getattr(value, "op", None), "name", "") != "relax.take":
+        return value
+    mode = "nan" if "float" in str(value.args[0].ty.dtype) else "clip"
+    return relax.op.take(*value.args, value.attrs.axis, mode)
+
+
 class Importer(onnx_frontend.ONNXGraphImporter):
     def __init__(self, shapes: dict[str, list[Any]], softmax_axis: str | None) -> None:
         super().__init__(shapes, {})
@@ -100,7 +108,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         try:
             if (ours := self._ours(node, op_name, inputs, attrs, opset)) is not None:
                 return self.bb.normalize(ours)
-            return super()._convert_operator(op_name, inputs, attrs, opset)
+            return _within_bounds(super()._convert_operator(op_name, inputs, attrs, opset))
         except Exception as error:
             raise _NodeError(f"{node}: {first_line(error)}") from error
 

@@ -1,0 +1,162 @@
+"""Runs our build of a model, and compares each kernel with what it was scheduled from.
+
+That function runs on the CPU in float64, on the very values that the kernel got. So no error is
+carried from one kernel to the next, and the first that differs is the one at fault.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from ..support.dtypes import is_float
+from . import origins
+from .auditing.report import gpu_functions
+from .passes import fusing_passes
+from .rule import SCHEDULE
+from .running import Model
+
+# Wide enough for fast math and for stock's serial sums. A wrong index is far outside.
+_TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3}
+_FLOAT = re.compile(r'(?<="dtype":")(?:float32|b?float16)(?=")')
+_ROUNDS = re.compile(r'"\w+\.(?:round|nearbyint|floor|ceil|trunc)"')
+# Beyond this a value is a mask, and says nothing of its neighbours' size.
+_MASK = 6e4
+# For the sizes that a model leaves open: the first of each input, and any other.
+_BATCH, _OTHER_SIZE = 2, 32
+
+
+class Difference(NamedTuple):
+    # The largest, as a share of the right value's size plus the array's mean size. For integers,
+    # the share of elements that differ.
+    error: float
+    allowed: float
+    where: str
+
+    @property
+    def is_fault(self) -> bool:
+        return not self.error <= self.allowed
+
+
+def tolerance_of(function: Any) -> float:
+    """That of the narrowest floating type in the function."""
+    return max(
+        map(_TOLERANCES.__getitem__, _FLOAT.findall(tvm.ir.save_json(function))), default=1e-9
+    )
+
+
+def difference(got: Any, right: Any, allowed: float, has_steps: bool = False) -> Difference:
+    """A result that `has_steps`, as an index has, may fall on the other side of a few."""
+    if got.shape != right.shape:
+        return Difference(np.inf, allowed, f"its shape is {got.shape}, not {right.shape}")
+    if not got.size:
+        return Difference(0, allowed, "")
+    with np.errstate(all="ignore"):
+        if is_float(got.dtype.name):
+            tiny = float(ml_dtypes.finfo(got.dtype).tiny)
+            got, right = got.astype(float), right.astype(got.dtype).astype(float)
+            sizes = abs(right[np.isfinite(right)])
+            ordinary = sizes[sizes < _MASK]
+            typical = (ordinary if ordinary.size else sizes).mean() if sizes.size else 0
+            errors = np.nan_to_num(abs(got - right) / (abs(right) + typical + tiny), nan=np.inf)
+            errors = np.where((got == right) | (np.isnan(got) & np.isnan(right)), 0, errors)
+        else:
+            errors, has_steps = got != right, True
+    at = np.unravel_index(np.argmax(errors), got.shape)
+    where = f"at {[*map(int, at)]} it has {got[at]:.7g}, where {right[at]:.7g} is right"
+    return Difference(float(np.mean(errors > allowed) if has_steps else errors[at]), allowed, where)
+
+
+def random_inputs(function: relax.Function) -> list[Any]:
+    """Integers are 0 or 1, which suits tokens, masks and indices alike."""
+    shapes = [[*each.ty.shape.values] for each in function.params]
+    analyzer, rng = tvm.sym.Analyzer(), np.random.default_rng(0)
+    sizes = {size: _OTHER_SIZE for shape in shapes for size in shape if isinstance(size, tirx.Var)}
+    sizes |= {shape[0]: _BATCH for shape in shapes if shape and shape[0] in sizes}
+    for size, value in sizes.items():
+        analyzer.bind(size, tirx.const(value, "int64"))
+    arrays = []
+    for parameter, shape in zip(function.params, shapes, strict=True):
+        dtype, known = str(parameter.ty.dtype), [int(analyzer.simplify(size)) for size in shape]
+        values = rng.normal(size=known) if is_float(dtype) else rng.random(known) < 0.75
+        arrays.append(np.asarray(values).astype(dtype))
+    return arrays
+
+
+def _widened(argument: Any) -> Any:
+    if not isinstance(argument, tvm.runtime.Tensor):
+        return argument
+    values = argument.numpy()
+    with np.errstate(all="ignore"):  # An output holds any bits at first.
+        return tvm.runtime.tensor(values.astype(float) if is_float(values.dtype.name) else values)
+
+
+class Check:
+    """`lowered` is what our pipeline made of `module`."""
+
+    def __init__(
+        self, module: tvm.IRModule, lowered: tvm.IRModule, target: Any, keep_softmax: bool
+    ) -> None:
+        self._module, self._target, self._built = module, target, gpu_functions(lowered)
+        self._fusing = fusing_passes(target, keep_softmax)
+        with target:
+            fused = tvm.transform.Sequential(self._fusing)(module)
+        # TVM's sorts and scans come already written for the GPU.
+        self._definitions = {
+            name: fused[name]
+            for name in self._built
+            if name in fused and "tirx.is_scheduled" not in fused[name].attrs
+        }
+        wide = {
+            name: tvm.ir.load_json(_FLOAT.sub("float64", tvm.ir.save_json(function))).with_attr(
+                "global_symbol", name
+            )
+            for name, function in self._definitions.items()
+        }
+        self._on_cpu = tirx.build(tvm.IRModule(wide), "llvm") if wide else {}
+        self.tolerance = max(map(tolerance_of, self._definitions.values()), default=0)
+        self._before: list[Any] = []
+        # Each call of a kernel, in order, up to the first that differs.
+        self.calls: list[tuple[str, Difference]] = []
+        self.unchecked = [name for name in self._built if name not in self._definitions]
+        self.model = Model(lowered, target, self._watch)
+
+    def _watch(self, name: str, before: bool, arguments: Sequence[Any]) -> None:
+        if name not in self._definitions or self.first_fault:
+            return
+        if before:
+            self._before = [*map(_widened, arguments)]
+            return
+        self._on_cpu[name](*self._before)
+        function = self._definitions[name]
+        allowed, rounds = tolerance_of(function), _ROUNDS.search(tvm.ir.save_json(function))
+        written: list[Any] = []
+        tvm_ffi.structural_walk(
+            function.body, (tirx.BufferStore, lambda s: written.append(s.buffer))
+        )
+        found = [
+            difference(got.numpy(), right.numpy(), allowed, bool(rounds))
+            for got, right, parameter in zip(arguments, self._before, function.params, strict=True)
+            if any(map(parameter.same_as, written))
+        ]
+        self.calls.append((name, max(found, key=lambda each: each.error)))
+
+    @property
+    def first_fault(self) -> tuple[str, Difference] | None:
+        return self.calls[-1] if self.calls and self.calls[-1][1].is_fault else None
+
+    def describe(self, name: str) -> str:
+        """A kernel's ONNX nodes, and whose schedule it has."""
+        with self._target:
+            operators = origins.operators_in(self._module, self._fusing)[1].get(name, ())
+        nodes = origins.nodes_of(self._module)
+        named = ", ".join(dict.fromkeys(nodes[n] for n in sorted(operators) if n in nodes))
+        whose = "our" if SCHEDULE in self._built[name].attrs else "stock TVM's"
+        return f"{name} ({whose} schedule" + f", for {named}" * bool(named) + ")"
