@@ -10,6 +10,7 @@
 #undef cuGetProcAddress
 static int setting(const char* name) { return atoi(getenv(name)); }
 static int non_portable;
+static thread_local int contexts;
 static const CUresult ok = CUDA_SUCCESS;
 
 extern "C" {
@@ -21,9 +22,10 @@ CUresult cuDeviceGetCount(int* count) { return *count = 1, ok; }
 CUresult cuDeviceGet(CUdevice* device, int) { return *device = 0, ok; }
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "Fake"), ok; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = (CUcontext)8, ok; }
-CUresult cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)8, ok; }
-CUresult cuCtxPushCurrent(CUcontext) { return ok; }
-CUresult cuCtxPopCurrent(CUcontext*) { return ok; }
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)(contexts ? 8L : 0L), ok; }
+CUresult cuCtxPushCurrent(CUcontext) { return ++contexts, ok; }
+CUresult cuCtxPopCurrent(CUcontext*) { return --contexts, ok; }
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) { return *status = {}, ok; }
 CUresult cuMemAlloc(CUdeviceptr* at, size_t size) { return *at = (CUdeviceptr)malloc(size), ok; }
 CUresult cuMemFree(CUdeviceptr at) { return free((void*)at), ok; }
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t n) { return memcpy((void*)to, from, n), ok; }
@@ -58,6 +60,7 @@ CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchC
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void** arguments, void**) {
+  if (!contexts) return CUDA_ERROR_INVALID_CONTEXT;
   return **(int**)arguments[0] = setting("FAKE_WRITES"), ok;
 }
 

@@ -136,6 +136,31 @@ def test_the_result_is_laid_out_as_torchs(name, dim, layout):
     assert_close(*(torch.autograd.grad(y, x, x.cos()) for y in (ours, theirs)))
 
 
+@pytest.mark.parametrize(("name", "dim"), OPS)
+def test_a_repeated_call_is_not_checked_again_nor_taken_for_another(name, dim, monkeypatch):
+    def compare(memory):
+        x = memory[:16].view(4, 4)
+        for view in x, x.T, memory[1:].view(4, 4), x[:, :1], x.double(), x[0, 0]:
+            ours, theirs = (f(view) for f in both(name, *dim[: view.dim()] or (0,) * len(dim)))
+            assert_close(ours, theirs, check_stride=True)
+            assert_close(*(torch.autograd.grad(y, view, view.cos()) for y in (ours, theirs)))
+
+    compare(leaf(17))
+    monkeypatch.setattr("tvm_softmax.api.torch_ops.call", None)
+    compare(leaf(17).sin())
+
+
+def test_what_differs_from_a_known_call_is_noticed():
+    x = leaf(4, 4).detach()
+    for arguments in [(1,), (0,), (1, torch.float64)] * 2:
+        assert_close(*(f(x) for f in both("softmax", *arguments)))
+    with pytest.raises(TypeError, match="axis"):
+        ts.torch.softmax(x, 1.0)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="no usable data pointer"):
+        ts.torch.softmax(x, 1)
+
+
 @pytest.mark.parametrize("dim", [0, -1])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_rank_zero(name, dim):
@@ -234,6 +259,19 @@ def test_autocast_gives_the_types_that_torch_does(name, dim):
 def test_dtype():
     x = leaf(3, 8, dtype=torch.float16)
     assert_close(ts.torch.softmax(x, 1, torch.float32), torch.softmax(x, 1, torch.float32))
+
+
+@pytest.mark.gpu
+def test_a_known_call_with_a_workspace_in_a_cuda_graph():
+    x, graph = leaf(1, 600_001).detach(), torch.cuda.CUDAGraph()
+    ts.torch.softmax(x)
+    with torch.cuda.graph(graph):
+        y = ts.torch.softmax(x)
+    others = [torch.full((size,), 7.0, device=DEVICE) for size in (64, 256, 1024, 4096) * 8]
+    x.sin_()
+    graph.replay()
+    assert_close(y, x.softmax(-1), rtol=1e-4, atol=0)
+    assert all((other == 7).all() for other in others)
 
 
 @pytest.mark.gpu

@@ -94,6 +94,38 @@ print(device.largest_cluster, calls.planned(workload, device).plan.cluster)
     assert planned == 16 if largest == 16 else planned <= largest
 
 
+REPEATED = """
+import torch, tvm_softmax as ts
+from tvm_softmax.cuda import gpu
+from tvm_softmax.runtime import arrays
+# CPU tensors pose as the card's, whose launches are noted.
+interpret, cuda, launches = arrays._Torch.interpret, gpu.driver(), []
+arrays._Torch.interpret = lambda *arguments: (*interpret(*arguments)[:2], 0)
+launch, torch.cuda.is_available = cuda.cuLaunchKernelEx, lambda: False
+def noted(config, function, packed, extra):
+    launches.append((int(config.hStream), packed[0]))
+    return launch(config, function, packed, extra)
+cuda.cuLaunchKernelEx = noted
+torch._C._cuda_getCurrentRawStream = lambda device: stream
+seen = []
+for stream in 64, 128:
+    x = torch.zeros(1, 600_002)[:, 1:]
+    y = ts.torch.softmax(x)
+    names = {x.data_ptr() - 4: "x", y.data_ptr(): "y"}
+    assert {each for each, _ in launches} == {stream}
+    seen.append([[names.get(n, "room" if n >> 32 else n) for n in each] for _, each in launches])
+    launches.clear()
+    arrays._Torch.interpret = None
+print(seen[0] == seen[1], len(seen[1]), {"x", "y", "room"} <= {*seen[1][1]})
+print(int(cuda.cuCtxGetCurrent()[1]))
+"""
+
+
+@pytest.mark.emulator
+def test_a_repeated_torch_call_launches_as_the_first_on_its_own_stream(with_driver):
+    assert with_driver(REPEATED).stdout.split() == ["True", "2", "True", "0"]
+
+
 @pytest.mark.gpu
 def test_a_whole_h100_has_room_for_clusters_of_16():
     card = gpu.get()

@@ -85,20 +85,41 @@ def test_arrays_on_different_devices():
         ts.softmax(on_gpu((2, 3)), mask=torch.ones(3, dtype=torch.bool))
 
 
-@pytest.mark.timing
-def test_host_time_of_a_cached_call():
-    x, out = on_gpu((4, 128)), on_gpu((4, 128))
+def host_times(*calls):
+    """The least that each takes, in µs. They run in turn, so all meet the same load."""
 
-    def microseconds():
+    def microseconds(call):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(200):
-            ts.softmax(x, out=out)
+            call()
         return (time.perf_counter() - start) / 200 * 1e6
 
-    best = min(microseconds() for _ in range(50))
-    print(f"{best:.1f} µs")
-    assert best <= 15
+    rounds = [list(map(microseconds, calls)) for _ in range(50)]
+    best = list(map(min, zip(*rounds, strict=True)))
+    print(*(f"{each:.1f} µs" for each in best))
+    return best
+
+
+@pytest.mark.timing
+def test_host_time_of_a_cached_call():
+    x, out = on_gpu((4, 128)), on_gpu((4, 128))
+    assert host_times(lambda: ts.softmax(x, out=out))[0] <= 15
+
+
+@pytest.mark.timing
+def test_host_time_of_torchs_softmax():
+    x = on_gpu((4, 128))
+    assert host_times(lambda: ts.torch.softmax(x, -1), lambda: torch.softmax(x, -1))[0] <= 20
+
+
+@pytest.mark.timing
+def test_host_time_of_forward_and_backward():
+    x, dy = on_gpu((4, 128)).requires_grad_(), on_gpu((4, 128), seed=1)
+    ours, theirs = host_times(
+        lambda: ts.torch.softmax(x, -1).backward(dy), lambda: torch.softmax(x, -1).backward(dy)
+    )
+    assert ours <= 1.5 * theirs
 
 
 @pytest.mark.timing

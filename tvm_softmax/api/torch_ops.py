@@ -5,6 +5,7 @@ has an autograd kernel of its own, which like those of torch's ops sees one tran
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from ..runtime.arrays import no_memory
-from ..runtime.calls import call
+from ..runtime.arrays import LOW_POINTER, no_memory
+from ..runtime.calls import call, repeater
+from ..workload.layouts import VECTOR_BYTES
 from .operators import definition_of
 
 # (y, a gradient or a tangent, dim), in torch's own functions so that it can be differentiated.
 Formula = Callable[[Tensor, Tensor, Any], Tensor]
 
 _LIBRARY = torch.library.Library("tvm_softmax", "FRAGMENT")
+_MOST_LAYOUTS = 4096
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_transformed = torch._C._are_functorch_transforms_active
 # True of wrappers, of sparse and meta tensors, and of all tensors under a dispatch mode.
@@ -51,9 +54,9 @@ def _is_recorded(*tensors: Tensor) -> bool:
 class _Derivatives(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, how: tuple[Any, ...]) -> Tensor:
-        ctx.operator, compute, ctx.dim, dtype = how
-        ctx.dtype = x.dtype
-        y = compute(x, ctx.dim, dtype)
+        operator, compute, dim, dtype = how
+        ctx.how = operator, dim, x.dtype
+        y = compute((x,), dim, dtype)
         ctx.save_for_backward(y)
         ctx.save_for_forward(y)
         return y
@@ -61,14 +64,16 @@ class _Derivatives(_SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
         (y,) = ctx.saved_tensors
-        return ctx.operator.gradient(y, dy, ctx.dim, ctx.dtype), None
+        operator, dim, dtype = ctx.how
+        return operator.gradient(y, dy, dim, dtype), None
 
     @staticmethod
-    def jvp(ctx: Any, dx: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, dx: Tensor, __: None) -> Tensor:
         (y,) = ctx.saved_tensors
+        operator, dim, _ = ctx.how
         # Forward mode is off in here, which would hide this from an enclosing jvp.
         with forward_ad._set_fwd_grad_enabled(True):
-            return _evaluate(ctx.operator.push_forward, y, dx, ctx.dim, y.dtype)
+            return _evaluate(operator.push_forward, y, dx, dim, y.dtype)
 
 
 def _evaluate(formula: Formula, y: Tensor, change: Tensor, dim: Any, dtype: torch.dtype) -> Tensor:
@@ -84,27 +89,81 @@ def _axis(dim: int | None, rank: int) -> int:
     return dim - axes if dim >= 0 else dim
 
 
+class _Kernel:
+    """An operator of tensors that gives a new one. It checks each layout of inputs only once."""
+
+    def __init__(self, op: str, is_map: bool) -> None:
+        self._definition, self._is_map = definition_of(op), is_map
+        # What makes the result, and what fills it from pointers.
+        self._known: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+    def result_like(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.is_nested or x.layout != torch.strided:
+            raise no_memory(x, "x")
+        if self._is_map:
+            return torch.empty_like(x, dtype=dtype)
+        return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+    def run(self, inputs: tuple[Tensor, ...], dim: int | None, dtype: torch.dtype) -> Tensor:
+        key: Any = (dim, type(dim), dtype)
+        pointers = []
+        try:
+            for x in inputs:
+                pointers.append(pointer := x.data_ptr())
+                key += x.shape, x.stride(), x.dtype, x.device, pointer % VECTOR_BYTES
+                if pointer < LOW_POINTER and pointer <= x.storage_offset() * x.itemsize:
+                    key = None
+                    break
+        except RuntimeError:
+            key = None
+        if known := self._known.get(key):
+            out = known[0](inputs[0])
+            if not (pointer := out.data_ptr()) % VECTOR_BYTES:
+                known[1](out, *pointers, pointer)
+                return out
+        return self._run_checked(inputs, dim, dtype, key)
+
+    def _run_checked(
+        self, inputs: tuple[Tensor, ...], dim: int | None, dtype: torch.dtype, key: Any
+    ) -> Tensor:
+        x = inputs[0]
+        result = out = self.result_like(x, dtype)
+        if len(inputs) == 1 and not (self._is_map or x.is_contiguous() or x.stride(-1) == 1):
+            # A kernel is quick only if it reads in the order that it writes.
+            return self.run((x.contiguous(),), dim, dtype)
+        options: Any = {} if self._is_map else {"axis": _axis(dim, x.dim())}
+        if not (self._is_map or x.dim()):
+            inputs, out = tuple(each[None] for each in inputs), out[None]
+        named = dict(zip(self._definition.own, inputs, strict=True))
+        call(self._definition, named, out, **options)
+        if key and not out.data_ptr() % VECTOR_BYTES:
+            if len(self._known) >= _MOST_LAYOUTS:
+                self._known.clear()
+            # Each keyword of `empty_like` costs half a microsecond.
+            is_alike = (x.dtype, x.stride()) == (dtype, result.stride())
+            empty = torch.empty_like if is_alike else partial(self.result_like, dtype=dtype)
+            self._known[key] = empty, repeater(self._definition, named, out, **options)
+        return result
+
+
 class Operator:
     """Defines `tvm_softmax::name` and `tvm_softmax::name_backward`. A map's `dim` is None."""
 
     def __init__(self, name: str, pull_back: Formula, push_forward: Formula, is_map: bool) -> None:
-        self._name, self._backward_name, self._is_map = name, f"{name}_backward", is_map
-        self._pull_back, self.push_forward = pull_back, push_forward
-        self._op = _define(name, "Tensor x", self._launch, self._result_like, self._record)
+        self._is_map, self._pull_back, self.push_forward = is_map, pull_back, push_forward
+        back = f"{name}_backward"
+        self._forward, self._backward = _Kernel(name, is_map), _Kernel(back, is_map)
+        self._op = _define(name, "Tensor x", self._forward, self._record)
         self._backward_op = _define(
-            self._backward_name,
-            "Tensor y, Tensor dy",
-            self._launch_backward,
-            lambda y, dy, dim, dtype: self._result_like(y, dim, dtype),
-            self._record_backward,
+            back, "Tensor y, Tensor dy", self._backward, self._record_backward
         )
         torch.library.register_vmap(self._op, self._batch, lib=_LIBRARY)
 
     def apply(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
         if _is_plain(x):
             if _is_recorded(x):
-                return _Derivatives.apply(x, (self, self._launch, dim, dtype))
-            return self._launch(x, dim, dtype)
+                return _Derivatives.apply(x, (self, self._forward.run, dim, dtype))
+            return self._forward.run((x,), dim, dtype)
         if torch.compiler.is_compiling():
             return self._op(x, dim, dtype)
         try:
@@ -114,50 +173,21 @@ class Operator:
 
     def gradient(self, y: Tensor, dy: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
         if _is_plain(y) and _is_plain(dy) and not _is_recorded(y, dy):
-            return self._launch_backward(y, dy, dim, dtype)
+            return self._backward.run((y, dy), dim, dtype)
         return self._backward_op(y, dy, dim, dtype)
-
-    def _result_like(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
-        if x.is_nested or x.layout != torch.strided:
-            raise no_memory(x, "x")
-        if self._is_map:
-            return torch.empty_like(x, dtype=dtype)
-        return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-
-    def _launch(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
-        y = self._result_like(x, dim, dtype)
-        if not (self._is_map or x.is_contiguous() or x.stride(-1) == 1):
-            x = x.contiguous()  # A kernel is quick only if it reads in the order that it writes.
-        return self._fill(y, self._name, {"x": x}, dim)
-
-    def _launch_backward(
-        self, y: Tensor, dy: Tensor, dim: int | None, dtype: torch.dtype
-    ) -> Tensor:
-        dx = self._result_like(y, dim, dtype)
-        return self._fill(dx, self._backward_name, {"y": y, "dy": dy}, dim)
-
-    def _fill(self, out: Tensor, op: str, inputs: dict[str, Tensor], dim: int | None) -> Tensor:
-        definition = definition_of(op)
-        if self._is_map:
-            return call(definition, inputs, out)
-        if rank := out.dim():
-            return call(definition, inputs, out, axis=_axis(dim, rank))
-        rows = {name: each[None] for name, each in inputs.items()}
-        call(definition, rows, out[None], axis=_axis(dim, 0))
-        return out
 
     def _record(self, keys: Any, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
         if not _is_recorded(x):
             return _below_autograd(self._op, keys, x, dim, dtype)
         backward_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
-        def compute(*arguments: Any) -> Tensor:
+        def compute(inputs: tuple[Tensor], *rest: Any) -> Tensor:
             # A Function turns both modes off, but enclosing transforms have yet to see this call.
             with (
                 torch.set_grad_enabled(backward_mode),
                 forward_ad._set_fwd_grad_enabled(forward_mode),
             ):
-                return _below_autograd(self._op, keys, *arguments)
+                return _below_autograd(self._op, keys, *inputs, *rest)
 
         with enable_single_level_autograd_function():
             return _Derivatives.apply(x, (self, compute, dim, dtype))
@@ -181,16 +211,19 @@ class Operator:
         return self._op(x, axis, dtype), 0
 
 
-def _define(name: str, tensors: str, launch: Any, fake: Any, record: Any) -> Any:
-    def kernel(*arguments: Any) -> Tensor:
-        return launch(*(each.detach() if torch.is_tensor(each) else each for each in arguments))
+def _define(name: str, tensors: str, kernel: _Kernel, record: Any) -> Any:
+    def launch(*arguments: Any) -> Tensor:
+        return kernel.run(tuple(each.detach() for each in arguments[:-2]), *arguments[-2:])
+
+    def fake(*arguments: Any) -> Tensor:
+        return kernel.result_like(arguments[0], arguments[-1])
 
     def autograd(*arguments: Any) -> Tensor:  # `_disable_dynamo` cannot wrap a bound method.
         return record(*arguments)
 
     schema = f"{name}({tensors}, SymInt? dim, ScalarType dtype) -> Tensor"
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch._disable_dynamo(launch), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch._disable_dynamo(autograd), "Autograd", with_keyset=True)
     torch.library.register_fake(f"tvm_softmax::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.tvm_softmax, name).default

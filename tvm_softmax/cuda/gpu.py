@@ -181,11 +181,15 @@ class Gpu:
         config = lru_cache(maxsize=16)(partial(_launch_config, launch, early))
 
         def start(arguments: Sequence[int | float], stream: int) -> None:
-            if int(cuda.cuCtxGetCurrent()[1]) != context:
-                with self.current():
-                    return start(arguments, stream)
-            packed = tuple(arguments), types
-            return checked(cuda.cuLaunchKernelEx(config(stream), function, packed, 0))
+            # As `current`, but quicker: autograd's threads often have no context.
+            if is_foreign := int(cuda.cuCtxGetCurrent()[1]) != context:
+                checked(cuda.cuCtxPushCurrent(self._context))
+            try:
+                packed = tuple(arguments), types
+                checked(cuda.cuLaunchKernelEx(config(stream), function, packed, 0))
+            finally:
+                if is_foreign:
+                    cuda.cuCtxPopCurrent()
 
         return start
 

@@ -15,6 +15,8 @@ from ..workload.layouts import VECTOR_BYTES, Layout, dense
 from . import dlpack
 
 HOST = -1
+# A torch view of no storage has its bare offset for a pointer. Most real ones are above this.
+LOW_POINTER = 1 << 40
 
 
 # (pointer, fingerprint, whatever keeps the memory alive). The fingerprint is all else that a call's
@@ -174,8 +176,7 @@ class _Torch(_Native):
             pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
             raise no_memory(array, name) from error
-        # A view of no storage has its bare offset for a pointer. Most real ones are far higher.
-        low = pointer < 1 << 40 and pointer <= array.storage_offset() * array.itemsize
+        low = pointer < LOW_POINTER and pointer <= array.storage_offset() * array.itemsize
         if low and array.numel():
             raise no_memory(array, name)
         if array.requires_grad and self._torch.is_grad_enabled():

@@ -164,3 +164,32 @@ def call(
     if prepared.is_tuple:
         return tuple(kind.finish(like, each) for each in outs) if out is None else outs
     return kind.finish(like, outs[0]) if out is None else outs[0]
+
+
+def repeater(
+    definition: Describer, inputs: Mapping[str, Any], out: Any, **options: Any
+) -> Callable[..., None]:
+    """A function of (out, *pointers) that repeats a `call` which has succeeded, and checks nothing.
+
+    The arrays must be of one framework with streams, and laid out and aligned as these.
+    `out` must be new.
+    """
+    fingerprints = [probe(each, name)[1] for name, each in (*inputs.items(), ("out", out))]
+    prepared = _prepare(definition, planned, tuple(options.items()), tuple(inputs), *fingerprints)
+    kind, device, program, room = (
+        prepared.kind,
+        prepared.device,
+        prepared.program,
+        prepared.workspace,
+    )
+    used = prepared.used or tuple
+
+    def on_host(out: Any, *pointers: int) -> None:
+        host.run(program, used(prepared.layouts), used(pointers), 1, fresh_outputs=True)
+
+    def on_gpu(out: Any, *pointers: int) -> None:
+        stream = kind.stream(out, device)
+        workspace = capture.workspace(kind, out, room, device, stream) if room else (0,)
+        program.run_on_gpu(device, (*used(pointers), workspace[0]), stream)
+
+    return on_host if device == HOST else on_gpu
