@@ -83,7 +83,9 @@ def _terms(tile: Tile, loaded: Loaded, reduction: Reduction, known: Known) -> re
         return reducing.Terms((items, along), terms)
     # A vector lies in the row or outside it, so one mask serves all its lanes.
     shape, reducer = (*tile.results_shape, items), scalars.reducer(reduction)
-    vectors = tile.stages.reduce("vector", shape, (along,), reducer, terms)
+    vectors: Sequence[Stage] = [partial(each, lane=0) for each in terms]
+    if along > 1:
+        vectors = tile.stages.reduce("vector", shape, (along,), reducer, terms)
 
     def masked(
         vector: Stage, identity: Expression, repeat: Expr, position: Expr, item: Expr

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
 from . import core
 from .intrinsics import Expr
 from .rows import RowTile
-from .stages import Stages
+from .stages import Stage, Stages
 from .tile import Context
 
 
@@ -15,6 +17,20 @@ class MapTile(RowTile):
     def __init__(self, context: Context, stages: Stages) -> None:
         super().__init__(context, stages, parts=1)
         self.length = context.size(context.workload.rows)
+        self._unraveled: dict[Stage, list[Stage]] = {}
+
+    def along_dims(self, index: Stage, dims: Sequence[int]) -> Stage:
+        """As stages. Under its own predicate, each access would repeat the divisions."""
+        each = super().along_dims(index, dims)
+        if len(dims) == 1:
+            return each
+        if index not in self._unraveled:
+            shape, own = (
+                (1, self.plan.items),
+                [lambda *i, n=n: each(*i)[n] for n in range(len(dims))],
+            )
+            self._unraveled[index] = [self.stages.compute("place", shape, one) for one in own]
+        return lambda *i: [stage(*i) for stage in self._unraveled[index]]
 
     @property
     def axis_dims(self) -> list[int]:

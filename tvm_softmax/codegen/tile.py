@@ -167,6 +167,9 @@ class Tile:
             index = tirx.truncdiv(index, extent)
         return [index, *reversed(coordinates)] if dims else []
 
+    def along_dims(self, index: Stage, dims: Sequence[int]) -> Stage:
+        return lambda repeat, item: self.unravel(index(repeat, item), dims)
+
     def offset(self, operand: Operand, dims: Sequence[int], coordinates: Sequence[Expr]) -> Expr:
         strides = (self.context.size(operand.strides[dim]) for dim in dims)
         if operand.repeats > 1 and dims[-1] == len(operand.strides) - 1:
@@ -188,13 +191,14 @@ class Tile:
     ) -> Place:
         """Where the element `index(repeat, item)` of a row lies in global memory."""
         axis = self.workload.reduced_dims if dims is None else dims
+        coordinates = self.along_dims(index, axis)
 
         def start(repeat: Expr, item: Expr) -> Expr:
-            within = self.offset(operand, axis, self.unravel(index(repeat, item), axis))
+            within = self.offset(operand, axis, coordinates(repeat, item))
             return self.row_starts[operand](repeat) + within
 
         def lanes_left(repeat: Expr, item: Expr) -> Expr:
-            along = self.unravel(index(repeat, item), axis)[-1]
+            along = coordinates(repeat, item)[-1]
             return operand.repeats - tirx.truncmod(along, operand.repeats).astype("int32")
 
         width = min(lanes, geometry.access_width(self.workload, self.plan, operand))

@@ -26,7 +26,7 @@ class Target:
         self._rows, self._weight = rows, weight
         self.classes, label = rows.shape[rows.axes[0]], label.astype("int64")
         self.is_ignored = label.equal(tir.const(ignore_index, "int64"))
-        self.is_class = te.all(label >= 0, label < self.classes.astype("int64"))
+        self.is_class = label.astype("uint64") < self.classes.astype("uint64")
         # Each element is compared with it, so it is narrow where it can be.
         is_wide = (known([self.classes])[0] or 0) >= 1 << 31
         self._dtype = "int64" if is_wide else "int32"
@@ -164,12 +164,12 @@ class Gradient:
         rows, row, smoothing = self._rows, [index[0], *index[2:]], self._smoothing
         target = Target(rows, self._labels(*row), *self._how)
         scale = self._dy(*row[: len(self._dy.shape)]).astype(rows.dtype)
-        scale = scale if self._divisor is None else scale / self._divisor()
+        scale = scale if self._divisor is None else scale * (1 / self._divisor())
         at_label = everywhere = scale * target.weight
         if smoothing is not None:
             at_label = at_label * (1 - smoothing)
             everywhere = at_label + scale * smoothing * self._mean_weight
-        value = exponential * (everywhere if total is None else everywhere / total)
+        value = exponential * (everywhere if total is None else everywhere * (1 / total))
         value -= tir.Select(target.is_at(index[1]), at_label, rows.number(0))
         if smoothing is not None:
             value -= scale * smoothing / rows.length * target.weight_of(index[1])

@@ -113,10 +113,13 @@ def cells_of(workload: Workload) -> Cells | None:
 
     def saving(cells: Cells) -> float:
         shared = shared_in(workload, cells)
-        run = min(cells.size / cells.step, LONGEST_RUN)
-        # Of each run of rows, the longest cell's, the threads of a shorter one leave part idle.
-        used = cells.size / cells.step / cells.longest
-        return any(node.op == "gather" for node in shared) * len(shared) * (used - 1 / run)
+        if not any(node.op == "gather" for node in shared):
+            return 0
+        mean = cells.size / cells.step
+        # In a cell that is shorter than the longest, part of each thread is idle.
+        share = mean / cells.longest - 1 / min(mean, LONGEST_RUN)
+        # Along the last dimension, a thread's rows would lie between those of its neighbours.
+        return len(shared) * share / (4 if cells.dim == workload.kept_dims[-1] else 1)
 
     best = max([*dict.fromkeys(found), *whole], key=saving, default=None)
     return best if best and saving(best) > 0 else None

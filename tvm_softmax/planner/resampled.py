@@ -13,8 +13,8 @@ from .space import MOST_STEPS
 # Instructions set the time here, and not memory. So a thread holds all that its registers allow.
 _HELD_REGISTERS, _STEP_REGISTERS = 80, 40
 # Counted in elements: what a thread's rows share, and what it costs to merge a step's results.
-_SHARED_COST, _MERGING_COST = 1.5, 1.5
-_FEWEST_FOR_A_THREAD = 16
+_SHARED_COST, _MERGING_COST = 3, 1.5
+_FEWEST_WORTH_SHARING, _FEWEST_FOR_A_THREAD = 4, 16
 
 
 def resampled(problem: Problem) -> Plan | None:
@@ -27,13 +27,13 @@ def resampled(problem: Problem) -> Plan | None:
     own = len(workload.outputs) + sum(
         n.op == "gather" and not n.varies for n in workload.graph.nodes
     )
-    most = max(min(longest, cells.LONGEST_RUN, _STEP_REGISTERS // own), 1)
+    most = min(longest, cells.LONGEST_RUN, max(_STEP_REGISTERS // own, _FEWEST_WORTH_SHARING))
 
     def cost(repeat: int) -> float:
         return ceil_div(longest, repeat) * (repeat + _SHARED_COST)
 
     held = 0 if problem.unbounded else problem.elements_in(_HELD_REGISTERS) // max(length, 1)
-    if len(workload.reduced_dims) == 1 and held >= min(most, 4):
+    if held >= min(most, _FEWEST_WORTH_SHARING):
         repeat = min(range(1, min(most, held) + 1), key=cost)
         return Plan("cells", SMALL_BLOCK, 1, max(length, 1), repeat=repeat)
     repeat = min(range(1, most + 1), key=cost)

@@ -10,8 +10,10 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from .. import ops
+from ..ops.resizing import resize_axes
 from ..ops.stages import known
 from ..support.dtypes import NARROW, accumulator
+from .resizing import is_interpolation
 
 # Of a call's attributes and its tensors. A ValueError or a TypeError leaves the call to stock.
 Definition = Callable[..., te.Tensor]
@@ -81,6 +83,15 @@ def _index(definition: Definition, attrs: Any, x: te.Tensor) -> te.Tensor:
     return definition(x, axis, keepdims=attrs.keepdims)
 
 
+def _resize(attrs: Any, x: te.Tensor, size: Sequence[Any]) -> te.Tensor:
+    axes = [attrs.layout.index(name) for name in "DHW" if name in attrs.layout]
+    sizes, mode = dict(zip(axes, size, strict=True)), attrs.coordinate_transformation_mode
+    keeps_type = str(attrs.out_dtype or "") in ("", "void", str(x.dtype))
+    if attrs.method != "linear" or not keeps_type or not is_interpolation(mode, sizes):
+        raise ValueError("it is no linear resize")
+    return resize_axes(x, sizes, mode == "align_corners")
+
+
 # These are the eager functions' own graphs, so that both share their tuning records.
 _DEFINITIONS: dict[str, Definition] = {
     "nn.softmax": lambda attrs, x: ops.softmax(x, int(attrs.axis)),
@@ -89,6 +100,8 @@ _DEFINITIONS: dict[str, Definition] = {
     "nn.rms_norm": _rms_norm,
     "nn.group_norm": _group_norm,
     "nn.instance_norm": _group_norm,
+    "image.resize2d": _resize,
+    "image.resize3d": _resize,
     "max": partial(_extreme, ops.reduce_max),
     "min": partial(_extreme, ops.reduce_min),
     "argmax": partial(_index, ops.argmax),
@@ -134,8 +147,8 @@ class _BatchNorms(relax.PyExprMutator):
 
 
 def Legalize() -> tvm.transform.Pass:
-    """`LegalizeOps`, with our softmaxes, norms, maxima and argmaxes, a batch norm that fuses, and
-    16-bit means, variances and deviations that are found in float32."""
+    """`LegalizeOps`, with our softmaxes, norms, maxima, argmaxes and linear resizes, a batch norm
+    that fuses, and 16-bit means, variances and deviations that are found in float32."""
     ours = {f"relax.{name}": partial(_legalize, each) for name, each in _DEFINITIONS.items()}
 
     @tvm.transform.module_pass(opt_level=0, name="tvm_softmax.Legalize")

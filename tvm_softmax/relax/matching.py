@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 
 from ..planner import plan as geometry
+from ..planner.cells import is_resampling
 from ..planner.plan import Plan
 from ..planner.space import widest_vector
 from ..support.dtypes import is_float
@@ -84,11 +85,11 @@ def is_in_order(workload: Workload) -> bool:
         steps = [abs(magnitude(stride)) for extent, stride in dims if extent != 1 and stride != 0]
         return steps == sorted(steps, reverse=True)
 
-    # What is gathered several times over, as by an enlarging resize, comes from the cache.
+    # What is gathered several times over comes from the cache.
     elements = magnitude(product(workload.extents))
-    return all(map(descends, (*workload.loaded, *workload.stored))) and all(
-        2 * magnitude(each.size) <= elements for each in workload.inputs if each.role == "table"
-    )
+    is_reused = all(2 * magnitude(o.size) <= elements for o in workload.inputs if o.role == "table")
+    in_order = all(map(descends, (*workload.loaded, *workload.stored)))
+    return in_order and (is_reused or is_resampling(workload))
 
 
 def _only_moves(workload: Workload) -> bool:

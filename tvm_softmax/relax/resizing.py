@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ..ops.stages import Expr
+from ..ops.stages import Expr, known
 
 # An index into the input, and the weight of the element there.
 Tap = tuple[Expr, Expr]
@@ -122,6 +122,15 @@ class Method:
             total = functools.reduce(operator.add, (w for _, w in taps))
             taps = [(i, w / total) for i, w in taps]
         return [(inside(i), w) for i, w in taps]
+
+
+def is_interpolation(mode: str, sizes: Mapping[int, Expr]) -> bool:
+    """Whether a linear resize in this coordinate mode is `ops.resize`, whose rows share gathers."""
+    lengths = known(list(sizes.values()))
+    # The two half-pixel modes differ at a length of 1.
+    is_half_pixel = mode == "pytorch_half_pixel" and all((n or 0) > 1 for n in lengths)
+    fits = len(sizes) <= 3 and 0 not in lengths
+    return fits and (is_half_pixel or mode in ("half_pixel", "align_corners"))
 
 
 def resize(x: te.Tensor, stretches: Mapping[int, Stretch], method: Method) -> te.Tensor:

@@ -10,8 +10,20 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ...ops.resizing import resize_axes
 from ...ops.stages import Expr
-from ..resizing import COORDINATES, CROP, ROUNDINGS, TAPS, Method, Stretch, exact_quotient, real
+from ...support.dtypes import is_float
+from ..resizing import (
+    COORDINATES,
+    CROP,
+    ROUNDINGS,
+    TAPS,
+    Method,
+    Stretch,
+    exact_quotient,
+    is_interpolation,
+    real,
+)
 from ..resizing import resize as definition
 from .values import axes_of, numbers, shape_of
 
@@ -58,7 +70,27 @@ def resize(builder: relax.BlockBuilder, inputs: Any, attrs: Mapping[str, Any], o
         raise ValueError("antialias is not supported on an axis that may shrink")
     if TAPS[method.mode] ** len(stretches) > _MOST_TAPS:
         raise ValueError(f"mode {method.mode} is not supported on {len(stretches)} axes at once")
-    return _emit(builder, x, stretches, method) if stretches else x
+    if not stretches:
+        return x
+    mode = method.coordinate_transformation_mode
+    is_exact = not scales or all(map(_is_whole, stretches.values()))
+    has_ratio = mode == "align_corners" or (is_exact and attrs.get(_POLICY) in (None, "stretch"))
+    is_float_line = method.mode == "linear" and is_float(str(x.ty.dtype))
+    new = {axis: each.new for axis, each in stretches.items()}
+    if is_float_line and has_ratio and is_interpolation(mode, new):
+        return builder.emit_te(
+            lambda x, sizes: resize_axes(x, dict(zip(new, sizes, strict=True)), "corners" in mode),
+            x,
+            list(new.values()),
+            primfunc_name_hint="resize",
+        )
+    return _emit(builder, x, stretches, method)
+
+
+def _is_whole(stretch: Stretch) -> bool:
+    """Whether its scale is the ratio of its lengths, with nothing rounded away."""
+    scale = _known(stretch.scale)
+    return scale % 1 == 0 or scale * _known(stretch.old) == _known(stretch.new)
 
 
 def _emit(builder: Any, x: Any, stretches: Mapping[int, Stretch], method: Method) -> Any:
