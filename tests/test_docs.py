@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 from tvm import topi
 
+from tvm_softmax.planner.plan import FAMILIES
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "schedules/README.md"]
 # Its examples need TVM 0.19, and run in tests/relay.
 EXAMPLES = {
-    page.name: blocks
+    str(page.relative_to(ROOT)): blocks
     for page in PAGES
     if page.name != "relay.md"
     and (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
@@ -43,7 +45,9 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.emulator  # Plans follow the card.
 def test_the_gallery_is_current():
-    pages = runpy.run_path(str(ROOT / "tools/gallery.py"))["pages"]()
-    stored = {path.name: path.read_text() for path in ROOT.glob("schedules/*")}
-    assert stored == pages, "run: python tools/gallery.py"
+    pictures = runpy.run_path(str(ROOT / "tools/gallery.py"))["pictures"]()
+    stored = {path.stem: path.read_text() for path in ROOT.glob("schedules/*.svg")}
+    assert {*pictures} == {*FAMILIES}
+    assert stored == pictures, "run: python tools/gallery.py"

@@ -60,6 +60,22 @@ class Definition:
         )
         return described(reading._replace(outputs=outputs), inputs, outs, is_tuple, options)
 
+    def tensors(self, inputs: Mapping[str, Layout], options: Options) -> list[Any]:
+        """Its TE graph at known sizes: the inputs, then the outputs."""
+        from ..ops.tracing import te, topi, tracing
+
+        compute = accumulator(each.dtype for each in inputs.values() if is_float(each.dtype))
+        given, seen = [], {}
+        for name, each in inputs.items():
+            is_number = each.strides is None
+            value = te.var(name, compute) if is_number else te.placeholder(each.shape, each.dtype)
+            is_narrow = not is_number and is_float(each.dtype) and each.dtype != compute
+            given.append(value)
+            seen[name] = topi.cast(value, compute) if is_narrow else value
+        with tracing():
+            returned = self._function(seen, **dict(options))
+        return [*given, *(returned if isinstance(returned, Sequence) else [returned])]
+
     def _deciding(self, inputs: Mapping[str, Layout]) -> list[Layout]:
         """The inputs whose types the results take."""
         return list(inputs.values())

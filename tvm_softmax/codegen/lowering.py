@@ -14,6 +14,7 @@ from tvm.support import nvcc  # noqa: F401  (registers the compile callback)
 from tvm.tirx.build import codegen_build, split_host_device_mods, tir_to_runtime
 
 from ..cuda import toolkit
+from ..planner.devices import CUDA_LIMITS
 from ..planner.plan import WORKSPACE, Case, Launch, workspace_dtype
 from ..support.forking import unforked
 from ..workload.expressions import constant
@@ -28,7 +29,7 @@ _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 
 def cuda_target(arch: str) -> tvm.target.Target:
     host = "llvm" if tvm.runtime.enabled("llvm") else "c"
-    return tvm.target.Target({"kind": "cuda", "arch": arch}, host=host)
+    return tvm.target.Target({"kind": "cuda", "arch": arch, **CUDA_LIMITS}, host=host)
 
 
 @contextmanager
@@ -92,17 +93,21 @@ def cuda_source(function: tirx.PrimFunc, arch: str) -> str:
     return "".join(module.inspect_source("cuda") for module in modules)
 
 
+def device_kernels(function: tirx.PrimFunc, arch: str) -> list[tirx.PrimFunc]:
+    """Lowered, in the order of their launches."""
+    modules = _lower(function, cuda_target(arch))[1].values()
+    kernels = {name.name_hint: f for each in modules for name, f in each.functions_items()}
+    return [kernels[name] for name in sorted(kernels)]
+
+
 def static_launches(function: tirx.PrimFunc, arch: str) -> list[Launch]:
     """The launch shape of each kernel of a function whose sizes are all known."""
     launches = []
-    for kernels in _lower(function, cuda_target(arch))[1].values():
-        for _, kernel in sorted(kernels.functions_items(), key=lambda item: item[0].name_hint):
-            statements: list[Any] = []
-            tvm_ffi.structural_walk(kernel.body, (tirx.AttrStmt, statements.append))
-            bound = (each for each in statements if each.attr_key == "thread_extent")
-            launches.append(
-                Launch.from_tags({each.node.thread_tag: int(each.value) for each in bound})
-            )
+    for kernel in device_kernels(function, arch):
+        statements: list[Any] = []
+        tvm_ffi.structural_walk(kernel.body, (tirx.AttrStmt, statements.append))
+        bound = (each for each in statements if each.attr_key == "thread_extent")
+        launches.append(Launch.from_tags({each.node.thread_tag: int(each.value) for each in bound}))
     return launches
 
 

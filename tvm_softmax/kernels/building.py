@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import operator
@@ -80,7 +81,8 @@ class _Tensors:
             raise ValueError("the list must hold the placeholders, and then at least one output")
         named = dict(zip(input_names(len(given)), given, strict=True))
         self._reading, translator = read_tensors(named, outputs)
-        self.name = str(outputs[0].op.name)
+        self.name, self._tensors = str(outputs[0].op.name), tensors
+        self.names = {name: str(each.name) for name, each in named.items()}
         self.inputs = {
             name: dense([*map(translator.size, each.shape)], str(each.dtype))
             if hasattr(each, "op")
@@ -93,6 +95,9 @@ class _Tensors:
                 raise ValueError(
                     f"the size {size} must be a dimension of an input, for a call to know it"
                 )
+
+    def tensors(self, *_: Any) -> list[Any]:
+        return self._tensors
 
     def describe(
         self, inputs: Mapping[str, Layout], options: Options = (), outs: Sequence[Layout] = ()
@@ -161,8 +166,17 @@ def build(
         shapes = _Shapes()
         layout = dense(shapes.parse(shape, "shape"), parse_dtype(dtype))
         inputs = dict.fromkeys(op._required_inputs(), layout)
-        return Kernel(op.__name__, op._definition, inputs, shapes.names, choice)
+        names = dict(zip(inputs, inspect.signature(op._function).parameters, strict=False))
+        return Kernel(op.__name__, op._definition, inputs, shapes.names, choice, names=names)
     if shape is not None or dtype != "float32":
         raise TypeError("TE tensors have their own shapes and types: give no shape or dtype")
     graph = _Tensors(op)
-    return Kernel(graph.name, graph, graph.inputs, graph.symbols, choice, takes_outputs=True)
+    return Kernel(
+        graph.name,
+        graph,
+        graph.inputs,
+        graph.symbols,
+        choice,
+        takes_outputs=True,
+        names=graph.names,
+    )

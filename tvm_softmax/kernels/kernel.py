@@ -6,15 +6,16 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ..cuda import gpu, toolkit
 from ..planner import plan as geometry
 from ..planner.devices import Device
 from ..planner.plan import Case, Plan
+from ..planner.records import PLANNER
 from ..runtime.arrays import placed, probe
-from ..runtime.calls import Binder, Describer, Options, call, planned
+from ..runtime.calls import Binder, Options, call, planned
 from ..runtime.programs import BoundProgram, Program
 from ..support.dtypes import ITEMSIZE
 from ..support.files import PathLike, atomic_path, check_output
@@ -30,18 +31,20 @@ class Kernel:
     def __init__(
         self,
         name: str,
-        definition: Describer,
+        definition: Any,
         inputs: Mapping[str, Layout],
         symbols: Mapping[str, str],
         choice: Choice,
         options: Options = (),
         constants: Mapping[str, float] | None = None,
         takes_outputs: bool = False,
+        names: Mapping[str, str] | None = None,
     ) -> None:
-        """`symbols` gives the user's name for each symbolic size. `constants` fix some inputs."""
+        """`symbols` gives the user's name for each symbolic size, and `names` for some inputs.
+        `constants` fix some inputs."""
         self._name, self._definition, self._inputs = name, definition, inputs
         self._symbols, self._device, self._records = symbols, choice.device, choice.records
-        self._takes_outputs = takes_outputs
+        self._takes_outputs, self._names = takes_outputs, names or {}
         self._options, self._constants = options, dict(constants or {})
         workload = self._described(inputs)[0]
         cases, self._origin = choice.cases(workload)
@@ -215,6 +218,40 @@ class Kernel:
         if not self._symbols:
             lines += [f"  {launch}" for launch in self._bound.launches]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from . import display
+
+        workload, bound = self._program.workload, self._bound
+        is_sized = not self._symbols or self._latest_sizes
+        svg, remark = self._picture()
+        plans = (f"{p}" + f" (axis up to {n})" * bool(n) for p, n in self._program.cases)
+        names = {inner: symbol(name) for inner, name in self._symbols.items()}
+        facts = {
+            "Graph": display.listing(workload, self._names),
+            "Shape": f"{workload.bind(names)}".removeprefix(workload.name).strip()
+            + ", merged, with the reduced sizes in brackets" * any(workload.reduced),
+            "Plan": "\n".join(plans),
+            "Chosen by": self._origin,
+            "Why": self._origin.startswith(PLANNER)
+            and is_sized
+            and display.why(workload, bound.plan),
+            "Launch": is_sized and "\n".join(map(str, bound.launches)),
+            "Registers": bound.launches and display.registers(self.source, self._device.arch),
+            "Picture": remark,
+        }
+        return display.page(repr(self).partition("\n  ")[0], facts, svg, self.source)
+
+    def _picture(self) -> tuple[str, str]:
+        """An SVG picture, and what is missing from it."""
+        from .picture import beside_stock
+
+        if self._symbols or 0 in self._program.workload.extents:
+            return "", "It needs sizes that are known, and not 0."
+        workload, results = self._described(self._inputs)
+        outputs = {o.name: each for o, each in zip(workload.outputs, results, strict=True)}
+        tensors = partial(self._definition.tensors, self._inputs, self._options)
+        return beside_stock(self._program, {**self._inputs, **outputs}, tensors)
 
 
 def _filled(shape: Sequence[Size], sizes: Mapping[str, int]) -> tuple[int, ...]:

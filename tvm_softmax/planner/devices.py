@@ -9,6 +9,8 @@ from typing import Any
 DEFAULT_ARCH = "sm_90"
 # CUDA guarantees clusters of this size. Whole data-centre chips allow 16; others may not.
 PORTABLE_CLUSTER = 8
+# What DLight assumes anyway, with a warning for each kernel.
+CUDA_LIMITS = {"max_shared_memory_per_block": 48 << 10}
 _OLDEST = 75
 # A common card of each architecture, for planning without one at hand.
 _MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 87: 16, 89: 128, 90: 132, 100: 148, 120: 170}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..cuda import gpu
-from ..planner.devices import Device, parse_device
+from ..planner.devices import CUDA_LIMITS, Device, parse_device
 
 
 def _is_tvms(target: Any) -> bool:
@@ -49,6 +49,8 @@ def tvm_target(target: Any) -> Any:
     from ..ops.compat import tvm
 
     arch = named_device(target).arch
-    made = _read_by_tvm(target if _is_tvms(target) else {"kind": "cuda", "arch": arch})
+    made = _read_by_tvm(
+        target if _is_tvms(target) else {"kind": "cuda", "arch": arch, **CUDA_LIMITS}
+    )
     host = "llvm" if tvm.runtime.enabled("llvm") else "c"
     return made if made.host else made.with_host(host)

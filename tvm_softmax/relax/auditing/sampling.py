@@ -55,21 +55,27 @@ class Sample:
     narrow_accumulators: set[str] = field(default_factory=set)
 
 
-def sample(kernel: tirx.PrimFunc) -> Sample | None:
-    """None if the launch depends on a size that is not known."""
+def launch_of(kernel: tirx.PrimFunc) -> Launch | None:
+    """None if it depends on a size that is not known."""
     statements: list[Any] = []
     tvm_ffi.structural_walk(kernel.body, (tirx.AttrStmt, statements.append))
     extents = {s.node.thread_tag: s.value for s in statements if s.attr_key == "thread_extent"}
     if not all(isinstance(extent, tirx.IntImm) for extent in extents.values()):
         return None
-    block = _Block(Launch.from_tags({tag: int(extent) for tag, extent in extents.items()}))
+    return Launch.from_tags({tag: int(extent) for tag, extent in extents.items()})
+
+
+def sample(kernel: tirx.PrimFunc) -> Sample | None:
+    if (launch := launch_of(kernel)) is None:
+        return None
+    block = Block(launch)
     with np.errstate(divide="ignore", invalid="ignore"):
         block.run(kernel.body, np.ones_like(block.busy), 1)
     block.sample.busy_threads = int(block.busy.sum())
     return block.sample
 
 
-class _Block:
+class Block:
     """A value is a number, an array with one for each thread, or None if it depends on data."""
 
     def __init__(self, launch: Launch) -> None:

@@ -1,0 +1,115 @@
+"""How a kernel shows itself in a notebook. All text is escaped here, whoever wrote it."""
+
+from __future__ import annotations
+
+import base64
+from collections import Counter
+from collections.abc import Mapping
+from html import escape
+from typing import Any
+
+from ..cuda import toolkit
+from ..planner import plan as geometry
+from ..planner.plan import Plan
+from ..support.errors import DeviceError, MissingPartError
+from ..workload.expressions import Expression, is_reduction
+from ..workload.graph import Reduction
+from ..workload.workload import Workload
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "rounded_mul": "*", "div": "/", "and": "&", "or": "|"}
+_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_LONGEST_TERM, _MOST_LINES = 70, 30
+_WHY = {
+    "map": "Nothing is reduced, so threads move whole vectors.",
+    "spatial": "The reduced axis is not innermost, so neighbouring threads take neighbouring "
+    "positions, and each works down the axis.",
+    "short-rows": "Rows are too short for aligned vectors, so a block moves a run of whole rows "
+    "through shared memory.",
+    "rows": "A row is a run of memory that one block can reduce, so neighbouring threads take "
+    "neighbouring vectors of it.",
+    "long-rows": "Rows are too long for one block's registers, or too few to fill the GPU.",
+    "cells": "Elements are gathered, as by a resize, so a thread takes several rows that gather "
+    "from the same places.",
+    "split": "Rows are long and few, so many blocks each reduce a part, and a later kernel "
+    "combines the parts.",
+}
+
+
+def listing(workload: Workload, names: Mapping[str, str]) -> str:
+    """The graph as assignments. A reduction has a line, and so has a value that is used twice."""
+    graph, lines = workload.graph, list[str]()
+    uses = Counter([*graph.outputs, *(arg for node in graph.nodes for arg in node.args)])
+    words: dict[Expression, str] = {}
+
+    def bare(node: Expression) -> str:
+        return words[node][1:-1] if words[node].startswith("(") else words[node]
+
+    for node in graph.nodes:
+        args = Reduction.of(node).terms if is_reduction(node) else node.args
+        if node.op in ("load", "row_load", "scalar", "gather"):
+            operand = workload.inputs[node.value]
+            text = names.get(operand.name, operand.name) + str(node.value) * (
+                operand.role == "index"
+            )
+            text += f"[{bare(args[0])}]" if args else ""
+        elif not args:
+            number = f"{node.value:.7g}" if isinstance(node.value, float) else str(node.value)
+            text = number if node.op == "constant" else node.op
+        elif node.op in _SIGNS:
+            text = f"({words[args[0]]} {_SIGNS[node.op]} {words[args[1]]})"
+        else:
+            function = {"cast": node.dtype, "narrow": node.value}.get(node.op, node.op)
+            text = f"{function}({', '.join(map(bare, args))})"
+            text += f"[{node.value}]" * (node.op == "reduce")
+        words[node] = text
+        if is_reduction(node) or (args and uses[node] > 1) or (args and len(text) > _LONGEST_TERM):
+            lines.append(f"v{len(lines)} = {bare(node)}" + "  # over a row" * is_reduction(node))
+            words[node] = f"v{len(lines) - 1}"
+    lines += [f"{o.name} = {bare(v)}" for o, v in zip(workload.outputs, graph.outputs, strict=True)]
+    more = [f"and {len(lines) - _MOST_LINES} more lines"] * (len(lines) > _MOST_LINES)
+    return "\n".join(lines[:_MOST_LINES] + more)
+
+
+def why(workload: Workload, plan: Plan) -> str:
+    """What the planner sees in a workload when it picks such a plan."""
+    reasons = [_WHY[plan.family]]
+    if plan.cluster > 1:
+        reasons.append(f"{plan.cluster} blocks share each row through their shared memory.")
+    if plan.streamed:
+        reasons.append(
+            "A loop reads the row" + ", and again to write it" * bool(workload.stored) + "."
+        )
+    elif plan.family != "map":
+        held = geometry.chunk(workload, plan) * plan.parts
+        reasons.append(f"Registers hold up to {held:,} elements of a row, so it is read once.")
+    return " ".join(reasons)
+
+
+def registers(source: str, arch: str) -> str:
+    try:
+        toolkit.require(arch)
+        found = toolkit.resources(source, arch).values()
+    except (MissingPartError, DeviceError) as error:
+        return f"not known: {error}"
+    counts = ", ".join(str(each.registers) for each in found)
+    stack = max((each.stack_bytes for each in found), default=0)
+    spills = f"{stack} bytes in slow local memory" if stack else "nothing spilled"
+    return f"{counts} for a thread" + " of each kernel" * (len(found) > 1) + f", and {spills}"
+
+
+def page(title: str, facts: Mapping[str, Any], svg: str, source: str) -> str:
+    """Notebook servers and viewers strip an inline SVG, but keep an image."""
+    cell = 'style="text-align:left;vertical-align:top;white-space:{}"'.format
+    rows = (
+        f"<tr><th {cell('nowrap')}>{label}</th><td {cell('pre-wrap')}>"
+        + ("<code>{}</code>" if label == "Graph" else "{}").format(escape(str(text)))
+        + "</td></tr>"
+        for label, text in facts.items()
+        if text
+    )
+    image = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return (
+        f"<div><b>{escape(title)}</b><table>{''.join(rows)}</table>"
+        + f'<img src="{image}" alt="Which thread reads which element">' * bool(svg)
+        + f"<details><summary>CUDA source</summary><pre>{escape(source)}</pre></details></div>"
+    )
