@@ -23,7 +23,7 @@ def head(shape, last, coordinates="half_pixel", outputs="float[?,?,?,?] y", **gi
         ((2, 5, 6, 7), "pytorch_half_pixel", {"scales": [1, 1, 4, 4]}, 4),
         ((2, 5, 6, 7), "align_corners", {"sizes": [2, 5, 16, 30]}, 3),
         (("n", 5, 6, 7), "half_pixel", {"scales": [1, 1, 2, 3]}, 2),
-        (("n", 5, "h", "w"), "half_pixel", {"scales": [1, 1, 2, 2]}, 1),
+        (("n", 5, "h", "w"), "half_pixel", {"scales": [1, 1, 2, 2]}, 2),
         ((2, 5, "h", "w"), "align_corners", {"sizes": [2, 5, 16, 30]}, 1),
         ((2, 5, 6, 7), "half_pixel", {"scales": [1, 1, 1.7, 0.6]}, 1),
     ],

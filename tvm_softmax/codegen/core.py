@@ -29,7 +29,9 @@ def row_inputs(tile: Tile) -> Known:
         held = access.load(tile.stages, fragment, tile.workload.inputs[node.value])
         return lambda repeat, lane: held(repeat, 0, lane if fragment.shape[2] > 1 else 0)
 
-    return {node: loaded(node) for node in tile.workload.graph.nodes if node.op == "row_load"}
+    nodes = [node for node in tile.workload.graph.nodes if node.op == "row_load"]
+    tile.held |= {node: loaded(node) for node in nodes if node not in tile.held}
+    return {node: tile.held[node] for node in nodes}
 
 
 def _load(tile: Tile, fragment: Fragment, operands: Sequence[Operand]) -> dict[int, Held]:

@@ -70,6 +70,10 @@ class Stages:
     def step(self) -> Expr:
         return self._indices[2].astype(self.index_dtype) if len(self._indices) > 2 else 0
 
+    @property
+    def open_loop(self) -> int | None:
+        return None if self._steps is None else self._loops
+
     def view(self, name: str, dtype: str) -> te.Tensor:
         """The memory called `name`, as a flat array of `dtype`."""
         if (name, dtype) not in self._views:
@@ -150,8 +154,7 @@ class Stages:
         names = [*("block", "thread", "step")[: len(outer)], *"ijkl"[: len(shape)]]
         made = te.compute((*outer, *shape), traced, name, varargs_names=names)
         tensors = list(made) if isinstance(made, tuple) else [made]
-        loop = None if self._steps is None else self._loops
-        self._records.append(_Record(name, tensors, loop, **options))
+        self._records.append(_Record(name, tensors, self.open_loop, **options))
         return [lambda *i, t=tensor: t(*self._indices[: len(outer)], *i) for tensor in tensors]
 
     def schedule(self) -> s_tir.Schedule:

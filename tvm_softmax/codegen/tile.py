@@ -61,6 +61,8 @@ class Tile:
         # How the threads along the axis divide into lanes of one warp, and warps.
         self.lanes = min(self.plan.axis_threads, max(WARP // self.plan.position_threads, 1))
         self.warps = self.plan.axis_threads // self.lanes
+        # The stages that hold values of rows, so that each is made once.
+        self.held: dict[Any, Stage] = {}
         self._block: Stage = lambda: stages.block
         self._step: Stage = lambda: stages.step
         if backwards:

@@ -64,7 +64,12 @@ def of_row(tile: Tile, value: Expression, known: Known) -> Stage:
 def held_for_row(tile: Tile, value: Expression, known: Known) -> Stage:
     if value in known:
         return known[value]
-    return tile.stages.compute("row", tile.results_shape, of_row(tile, value, known))
+    # What it is made from differs between a part of a row and the whole.
+    sources = (known[node] for node in walk([value], known.__contains__) if node in known)
+    key = value, tile.stages.open_loop, *sources
+    if key not in tile.held:
+        tile.held[key] = tile.stages.compute("row", tile.results_shape, of_row(tile, value, known))
+    return tile.held[key]
 
 
 def of_element(tile: Tile, loaded: Loaded, value: Expression, known: Known) -> Stage:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tvm import te
@@ -17,7 +18,7 @@ from ..workload.sizes import ceil_div
 from .compat import tir
 from .losses import Gradient
 from .resizing import Stretch, blended, clamped, stretches
-from .stages import Expr, Rows, Tensor, known
+from .stages import Expr, Rows, Tensor, Value, known
 
 
 def _window(stretch: Stretch) -> int:
@@ -53,23 +54,38 @@ def corners(
     shape += [tir.const(_window(axes[axis]), "int32") for axis in windows]
     rows = Rows(classes.name, {"logits": logits}, list(windows.values()), shape=shape)
 
-    def term(corner: Sequence[int], i: Sequence[Expr]) -> Expr:
+    def output_at(axis: int, i: Sequence[Expr]) -> Expr:
+        stretch = axes[axis]
+        return _first_output(stretch, stretch.integer(i[axis])) + stretch.integer(i[windows[axis]])
+
+    def of_pixel(i: Sequence[Expr]) -> Expr:
         cells = {axis: stretch.integer(i[axis]) for axis, stretch in axes.items()}
-        pixel, inside, weights = list(i[: len(logits.shape)]), [], []
-        for (axis, stretch), is_high in zip(axes.items(), corner, strict=True):
-            cell = cells[axis]
-            at = _first_output(stretch, cell) + stretch.integer(i[windows[axis]])
-            inside += [at >= 0, at < stretch.new, stretch.place(at) < (cell + 1) * stretch.size]
+        pixel, inside = list(i[: len(logits.shape)]), []
+        for axis, stretch in axes.items():
+            at, end = output_at(axis, i), (cells[axis] + 1) * stretch.size
+            inside += [at >= 0, at < stretch.new, stretch.place(at) < end]
             pixel[axis] = clamped(at, stretch.new)
-            # The first and the last cell have only one input.
-            past = tir.Select(cell < 1, rows.number(1), stretch.past(pixel[axis], cell, dtype))
-            past = tir.Select(cell < stretch.old, past, rows.number(0))
-            weights.append(past if is_high else 1 - past)
         logit = blended(logits, pixel, axes, cells, dtype)
         value = gradient.at(pixel, te.exp(logit - logsumexp(pixel[0], *pixel[2:])))
-        return tir.Select(te.all(*inside), value, rows.number(0)) * math.prod(weights)
+        return tir.Select(te.all(*inside), value, rows.number(0))
 
-    sums = [rows.sum(lambda i, c=c: term(c, i)) for c in _corners(axes)]  # type: ignore[misc]
+    def high_weight(axis: int, i: Sequence[Expr]) -> Expr:
+        stretch, cell = axes[axis], axes[axis].integer(i[axis])
+        past = stretch.past(clamped(output_at(axis, i), stretch.new), cell, dtype)
+        # The first and the last cell have only one input.
+        past = tir.Select(cell < 1, rows.number(1), past)
+        return tir.Select(cell < stretch.old, past, rows.number(0))
+
+    def stage(value: Value) -> Tensor:
+        return te.compute(shape, lambda *i: value(i), rows.name, attrs=rows.attrs)
+
+    pixels, highs = stage(of_pixel), [stage(partial(high_weight, axis)) for axis in axes]
+
+    def term(corner: Sequence[int], i: Sequence[Expr]) -> Expr:
+        pairs = zip(highs, corner, strict=True)
+        return pixels(*i) * math.prod(w(*i) if is_high else 1 - w(*i) for w, is_high in pairs)
+
+    sums = [rows.sum(partial(term, corner)) for corner in _corners(axes)]
     return [rows.each_row(each, keepdims=False) for each in sums]
 
 

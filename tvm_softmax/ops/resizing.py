@@ -13,7 +13,7 @@ from typing import Any
 from tvm import te
 
 from ..workload.layouts import adjacent_axes, resized_sizes
-from .compat import count, fma, is_scalar, tir
+from .compat import count, fma, is_scalar, structural_equal, tir
 from .stages import Axis, Expr, Rows, Tensor, known, tensor
 
 # The least float32. As a weight in the place of 0, it keeps an infinite neighbour from making NaN.
@@ -34,6 +34,8 @@ class Stretch:
         if align_corners and not (_is_known(old) and old == 1):
             size = max(new - 1, 1) if _is_known(new) else te.max(self.new - 1, 1)
             step, start = self.old - 1, size
+        elif factor := _whole_factor(old, new):
+            step, start, size = 2, 1 + factor, 2 * factor
         else:
             step, start, size = 2 * self.old, self.old + self.new, 2 * self.new
         if is_known:
@@ -58,6 +60,12 @@ class Stretch:
 
 def _is_known(size: Any) -> bool:
     return isinstance(size, int | tir.IntImm)
+
+
+def _whole_factor(old: Any, new: Any) -> int | None:
+    """Where a symbolic size grows by a known factor, its cells are known too."""
+    is_multiple = isinstance(new, tir.Mul) and _is_known(new.b) and structural_equal(new.a, old)
+    return int(new.b) if is_multiple else None
 
 
 def clamped(index: Expr, extent: Any) -> Expr:

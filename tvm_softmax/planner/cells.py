@@ -30,7 +30,7 @@ class Cells(NamedTuple):
     start: int
     size: int
 
-    def count(self, extent: int) -> int:
+    def count(self, extent: Any) -> Any:
         return ((extent - 1) * self.step + self.start) // self.size + 1
 
     @property
@@ -85,8 +85,8 @@ def _divided(workload: Workload, node: Expression) -> Cells | None:
     dims = [dim for dim, n in enumerate(workload.extents) if n != 1 and operand.strides[dim]]
     if operand.role != "index" or len(dims) != 1:
         return None
-    step, extent = operand.strides[dims[0]], workload.extents[dims[0]]
-    if not (isinstance(step, int) and isinstance(extent, int) and 0 < step < divisor.value):
+    step = operand.strides[dims[0]]
+    if not isinstance(step, int) or not 0 < step < divisor.value:
         return None
     common = math.gcd(step, divisor.value)
     size = divisor.value // common

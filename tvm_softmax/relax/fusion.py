@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,11 @@ from tvm import relax, tirx
 
 from ..ops.translation import Translator
 from ..support.dtypes import ITEMSIZE, NARROW
+from ..workload.expressions import NotRowWiseError
 from ..workload.sizes import magnitude, product
 from ..workload.workload import Workload
 from .grouping import Graph, Group, Node, Role, Verdict
-from .matching import is_in_order, match
+from .matching import is_in_order, match, row_wise
 
 # TVM's operator patterns.
 _BROADCAST, _INJECTIVE, _REDUCTION, _TAKES_EPILOGUES, _OPAQUE = 1, 2, 3, 4, 8
@@ -102,10 +104,13 @@ class _Kernels:
             return Role.MAP
         if pattern == _INJECTIVE:
             return Role.VIEW if relax.analysis.has_reshape_pattern(function) else Role.GATHER
-        if (found := match(function)) is None:
-            return Role.PRODUCT if pattern == _TAKES_EPILOGUES else Role.OTHER
-        if found.workload.kind == "map":
+        found = None
+        with suppress(NotRowWiseError):
+            found = row_wise(function)
+        if found and found.workload.kind == "map" and (not found.declined or pattern == _OPAQUE):
             return Role.GATHER
+        if found is None or found.declined:
+            return Role.PRODUCT if pattern == _TAKES_EPILOGUES else Role.OTHER
         self.changed[name] = _with_pattern(function, found.workload)
         return Role.ROWS
 
