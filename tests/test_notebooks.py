@@ -1,18 +1,43 @@
+import re
 import runpy
 from pathlib import Path
 
+import nbformat
 import pytest
+from release.released import run_here
+
+import tvm_softmax as ts
 
 ROOT = Path(__file__).parents[1]
 # Relay's needs TVM 0.19, and runs in tests/relay.
 NOTEBOOKS = sorted(path for path in ROOT.glob("notebooks/*.ipynb") if "relay" not in path.name)
+*WITH_TVM, BENCHMARK = NOTEBOOKS
+
+
+def code_of(path):
+    return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+@pytest.mark.parametrize("path", WITH_TVM, ids=lambda path: path.stem)
+def test_it_runs_and_draws(path, monkeypatch, capsys, request):
+    monkeypatch.delenv("TVM_SOFTMAX_RECORDS")  # As for a user: the shipped records apply.
+    assert run_here(code_of(path)) > 0
+    if ".time(" in str(code_of(path)):
+        timed = "over a copy" if request.config.getoption("--gpu") else "timing needs a GPU"
+        assert timed in capsys.readouterr().out
+
+
+def test_the_benchmarks_runs_in_jupyter(request):
+    notebook = runpy.run_path(str(ROOT / "tools/notebooks.py"))["execute"](BENCHMARK)
+    assert str(notebook.cells).count("image/png") == 1 + request.config.getoption("--gpu")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_draws(path, monkeypatch):
-    monkeypatch.delenv("TVM_SOFTMAX_RECORDS")  # As for a user: the shipped records apply.
-    notebook = runpy.run_path(str(ROOT / "tools/notebooks.py"))["execute"](path)
-    assert "image/png" in str(notebook.cells)
+def test_it_uses_public_names_only(path):
+    code = "\n".join(code_of(path))
+    assert not re.findall(r"from tvm_softmax|tvm_softmax\.|\._[a-z]", code)
+    for package, name in re.findall(r"\bts\.(?:(ops|relax)\.)?(\w+)", code):
+        assert name in (getattr(ts, package) if package else ts).__all__
 
 
 def test_stored_outputs_are_small():

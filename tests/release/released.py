@@ -1,5 +1,6 @@
 """The release's code, as both TVMs' tests run it."""
 
+import ast
 import inspect
 import pkgutil
 import runpy
@@ -26,6 +27,23 @@ def is_todays(notebook):
     path = ROOT / "notebooks" / notebook
     found = nbformat.read(path, as_version=4).cells if path.exists() else []
     return cells(notebook) == [cell.source for cell in found if cell.cell_type == "code"]
+
+
+def run_here(code):
+    """Runs cells in this process, which has already imported TVM, and counts their figures."""
+    import matplotlib.pyplot as plt
+
+    plt.close("all")
+    names = {}
+    for cell in code:
+        *first, last = ast.parse(cell.replace("%matplotlib inline", "")).body
+        is_shown = isinstance(last, ast.Expr)
+        exec(ast.unparse(ast.Module(first + [last] * (not is_shown), [])), names)
+        value = eval(ast.unparse(last), names) if is_shown else None
+        getattr(value, "_repr_html_", str)()
+    figures = len(plt.get_fignums())
+    plt.close("all")
+    return figures
 
 
 def run_notebook(name, folder):

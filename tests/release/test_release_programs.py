@@ -4,6 +4,8 @@ import argparse
 import importlib
 import json
 import runpy
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,10 +59,16 @@ def test_its_examples_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4])
-def test_its_notebooks_are_todays_or_still_run(number, tmp_path, monkeypatch):
+def test_its_notebooks_still_run(number, monkeypatch):
     monkeypatch.delenv("TVM_SOFTMAX_RECORDS")
+    monkeypatch.chdir(released.ROOT / "notebooks")
+    helper = runpy.run_path(str(STORED / "code/timings.py.txt"))
+    helper["show_times"].__globals__["STORED"] = STORED / "results.json"
+    monkeypatch.setitem(sys.modules, "timings", SimpleNamespace(**helper))
     (name,) = (path.stem for path in STORED.glob(f"code/{number}-*"))
-    assert released.is_todays(name) or "image/png" in str(released.run_notebook(name, tmp_path))
+    # Stock's softmax at the stored size takes the emulator half a minute.
+    cells = [cell.replace("(1, 15, 168, 224)", "(1, 15, 16, 32)") for cell in released.cells(name)]
+    assert released.run_here(cells) > 0
 
 
 @pytest.mark.emulator

@@ -114,9 +114,7 @@ def timed(
 ) -> Timings:
     """On the first GPU, the fastest first. They are recorded in `folder`, if there is one."""
     if not gpu.count():
-        raise DeviceError(
-            "timing needs a GPU, and none was found: the emulator has no speed to tell"
-        )
+        raise DeviceError("timing needs a GPU, and none was found")
     card, arch = gpu.get(), programs[0].program.arch
     if card.device.arch != arch:
         raise DeviceError(f"the kernel is built for {arch}, but {card.name} is {card.device.arch}")

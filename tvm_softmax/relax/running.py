@@ -43,7 +43,7 @@ class Model:
             failing_in_one_line(),
             compiling_with(lambda source: toolkit.cubin(source, arch, toolkit.TVM_OPTIONS)),
         ):
-            executable = tvm.compile(lowered, target, relax_pipeline=None)
+            executable = tvm.compile(lowered.clone(), target, relax_pipeline=None)
         machine = relax.VirtualMachine(executable, self._device)
         if watch:
             proceed = relax.VMInstrumentReturnKind.NO_OP
