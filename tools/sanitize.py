@@ -85,6 +85,38 @@ def users_graph(graph, dtype, shape, axis=1):
     return partial(function, x), partial(graphs.assert_as_numpy, graph, x, axis)
 
 
+def resized(op, shape, size):
+    x = random(shape, "float16")
+
+    def check(result):
+        # Resizing and reducing as two kernels gives the same float32 numbers.
+        large = ts.rowwise(lambda x: ts.ops.resize(x, size))(x.astype("float32"))
+        np.testing.assert_allclose(result, getattr(ts, op)(large, 1), 1e-3, 1e-7)
+
+    return partial(getattr(ts, op), x, 1, size=size), check
+
+
+def loss(shape, size=None):
+    """On the host, so that each array has its own allocation. Two labels are no class."""
+    import torch
+
+    x = torch.tensor(random(shape, "float32"), requires_grad=True)
+    rows = (shape[0], *(size or shape[2:]))
+    labels = torch.tensor(np.random.default_rng(0).integers(0, shape[1], rows))
+    labels.view(-1)[[0, -1]] = torch.tensor([-1, 1 << 20])
+    options = {"weight": torch.ones(shape[1]), "label_smoothing": 0.1, "resize": bool(size)}
+
+    def call():
+        losses = ts.torch.cross_entropy(x, labels, reduction="none", **options)
+        return losses.detach().numpy(), torch.autograd.grad(losses.sum(), x)[0].numpy()
+
+    def check(result):
+        assert np.isnan(result[0]).sum() == 2
+        assert np.nanmax(abs(result[1].sum(1))) < 1e-3
+
+    return call, check
+
+
 GRAPHS = [*zip(graphs.EXPECTED, ("float32", "float16") * 2, strict=True)]
 ON_EVERY_SHAPE = [
     *((built_in, op, "float32") for op in ("softmax", "softmax_backward", "sigmoid")),
@@ -96,6 +128,9 @@ ON_EVERY_SHAPE = [
 CASES = [(*case, shape) for shape in SHAPES for case in ON_EVERY_SHAPE]
 CASES += [(users_graph, *each, (301, 21), 0) for each in GRAPHS]
 CASES += [(group_norm, *each) for each in product((False, True), GROUPED)]
+RESIZES = [((2, 5, 7, 9), (29, 40)), ((1, 53, 9, 9), (65, 6)), ((1, 3, 3, 4, 5), (7, 9, 11))]
+CASES += [(resized, op, *each) for op in ("softmax", "argmax") for each in RESIZES]
+CASES += [(loss, *each) for each in [*RESIZES, ((2, 301, 67),), ((301, 21),), ((8, 40_001),)]]
 
 
 def passes(case, runs=4):
@@ -116,6 +151,7 @@ def passes(case, runs=4):
 def missed_families():
     layouts = [{"x": dense(shape, "float32")} for shape in SHAPES]
     workloads = [describe(op, x, 1)[0] for op, x in product(("softmax", "sigmoid"), layouts)]
+    workloads.append(describe("argmax", {"x": dense(RESIZES[0][0], "float32")}, 1, size=30)[0])
     return set(FAMILIES) - {planned(each, gpu.get().device).plan.family for each in workloads}
 
 

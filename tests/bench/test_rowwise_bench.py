@@ -148,3 +148,14 @@ def test_graphs_are_timed_beside_their_peers():
     for row in run.measure(cases, ["tvm", "torch"]).rows:
         assert not row.failures
         assert all(row.times[name] > 0.9 * row.times["floor"] for name in (OURS, "tvm", "torch"))
+
+
+def test_a_heads_check_tells_right_from_wrong(monkeypatch):
+    from tvm_softmax.bench.heads import Head
+
+    device = "cuda" if gpu.count() else "cpu"
+    ops = "softmax", "argmax", "cross_entropy"
+    heads = [Head("", op, (2, 7, 5, 6), "float32", (20, 24)) for op in ops]
+    assert all(head.error(*head.inputs(device)) <= 1 for head in heads)
+    monkeypatch.setattr(Head, "ours", lambda head, x, *labels: head.theirs(x.flip(-1), *labels))
+    assert all(head.error(*head.inputs(device)) > 1 for head in heads)

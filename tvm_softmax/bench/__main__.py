@@ -7,12 +7,13 @@ from pathlib import Path
 from ..cuda import gpu
 from ..measure.timing import Timer
 
-parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
-parser.add_argument("part", choices=("models", "stock_search", "relay"))
-parser.add_argument("folder", type=Path, help="for what it reads and writes")
-arguments = parser.parse_args()
-if not gpu.count():
-    parser.error("timing needs a GPU, and none was found")
-arguments.folder.mkdir(parents=True, exist_ok=True)
-with Timer(gpu.get()) as timer:
-    importlib.import_module(f".{arguments.part}", __package__).main(timer, arguments.folder)
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
+    parser.add_argument("part", choices=("heads", "models", "stock_search", "relay"))
+    parser.add_argument("folder", type=Path, help="for what it reads and writes")
+    arguments = parser.parse_args()
+    if not gpu.count():
+        parser.error("timing needs a GPU, and none was found")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    with Timer(gpu.get()) as timer:
+        importlib.import_module(f".{arguments.part}", __package__).main(timer, arguments.folder)

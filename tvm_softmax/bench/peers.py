@@ -118,7 +118,7 @@ class TorchPeer:
         spelling, library = case.operator(case).spelling(self.spelling), self._library()
         assert spelling
         return (
-            _compiled(lambda *x: spelling(library, *x))
+            torch_compiled(lambda *x: spelling(library, *x))
             if self.compiled
             else partial(spelling, library)
         )
@@ -126,7 +126,7 @@ class TorchPeer:
     def warm_up(self) -> None:
         library = self._library()
         if self.compiled:
-            _compiled(lambda x: x + 1)(library.ones(8, device="cuda"))
+            torch_compiled(lambda x: x + 1)(library.ones(8, device="cuda"))
 
     def compile(self, case: BenchCase, arch: str) -> None:
         import torch
@@ -161,11 +161,17 @@ class TorchPeer:
             given = arrays[index]
             return function(*given[:-1], out=given[-1]) if takes_out else function(*given)
 
-        try:
-            with torch.cuda.stream(torch.cuda.ExternalStream(timer.stream)):
-                return timer.time(_holding(call, buffers.sets), buffers.sets, _torch_capture)
-        finally:
-            torch.cuda.empty_cache()
+        return time_torch(timer, call, buffers.sets)
+
+
+def time_torch(timer: Timer, call: Callable[[int], Any], sets: int) -> float:
+    import torch
+
+    try:
+        with torch.cuda.stream(torch.cuda.ExternalStream(timer.stream)):
+            return timer.time(_holding(call, sets), sets, _torch_capture)
+    finally:
+        torch.cuda.empty_cache()
 
 
 def _torch_has_gpu() -> bool:
@@ -174,7 +180,7 @@ def _torch_has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def torch_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     import torch
     from torch._inductor import config
 

@@ -34,7 +34,7 @@ _CASES_WORTH_WORKERS = 8
 _PATIENCE_SECONDS = 60
 
 
-def _reason(failure: BaseException) -> str:
+def reason_of(failure: BaseException) -> str:
     return " ".join(str(failure).split())[-200:] or type(failure).__name__
 
 
@@ -46,7 +46,7 @@ def _compile(case: BenchCase, contender: str, device: Device) -> tuple[BenchCase
         else:
             PEERS[contender].compile(case, device.arch)
     except Exception as failure:
-        return case, contender, _reason(failure)
+        return case, contender, reason_of(failure)
     return case, contender, None
 
 
@@ -105,7 +105,7 @@ def measure_case(
             try:
                 times[peer] = time_peer(timer, buffers)
             except Exception as failure:  # One peer's limit must not end the run.
-                failures[peer] = _reason(failure)
+                failures[peer] = reason_of(failure)
     times = {name: round(each, 3) for name, each in times.items()}
     shape, axis, plan = list(case.shape), list(case.axis), str(program.plan)
     return Row(case.name, case.op, shape, axis, case.dtype, plan, round(error, 3), times, failures)
@@ -154,7 +154,7 @@ def measure(
                 row = measure_case(timer, case, program, {p: PEERS[p].time for p in able}, records)
             except Exception as error:
                 errors.append(error)
-                say(f"{case.name} failed: {_reason(error)}")
+                say(f"{case.name} failed: {reason_of(error)}")
                 continue
             row.times["floor"] = round(floor(case, rate), 3)
             row.failures |= failures
