@@ -1,5 +1,6 @@
 """The ops `torch.ops.tvm_softmax.cross_entropy` and `cross_entropy_backward`, with autograd."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -7,11 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..runtime.calls import call
+from ..runtime.calls import Described, call
 from .definitions import BuiltIn
 from .torch_ops import _is_plain as is_plain
 
-_FORWARD, _BACKWARD = (BuiltIn(f"losses.{name}", ["logits"]) for name in ("forward", "backward"))
+
+class _LastRowsFirst(BuiltIn):
+    """It starts with the logits that were written last, and ends where the gradient starts."""
+
+    def describe(self, *arguments: Any, **options: Any) -> Described:
+        made = super().describe(*arguments, **options)
+        return made._replace(workload=replace(made.workload, backwards=True))
+
+
+_FORWARD = _LastRowsFirst("losses.forward", ["logits"])
+_BACKWARD = BuiltIn("losses.backward", ["logits"])
 _TOTAL = BuiltIn("losses.total", ["losses"])
 _CORNERS = BuiltIn("resized_gradient.corners", ["logits"])
 _GATHERED = BuiltIn("resized_gradient.gathered", ["part0"])

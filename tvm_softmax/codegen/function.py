@@ -34,7 +34,7 @@ def kernels(context: Context) -> list[Stages]:
     make_tile = SpatialTile if context.workload.is_spatial else RowTile
     if context.plan.family == "split":
         return split.kernels(context, make_tile)
-    tile = make_tile(context, context.new_kernel(), context.plan.parts)
+    tile = make_tile(context, context.new_kernel(), context.plan.parts, context.workload.backwards)
     long_rows.one_kernel(tile)
     return [tile.stages]
 

@@ -52,6 +52,8 @@ class Workload:
     # The graph calls each by its place here.
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
+    # Its rows are best taken last to first, for what the kernels around it leave in the L2 cache.
+    backwards: bool = False
     # The call's own shape and axes, before merging. Only Ansor's records depend on them.
     origin: tuple[Any, Any] | None = field(default=None, compare=False, repr=False)
 
