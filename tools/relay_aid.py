@@ -110,12 +110,14 @@ def _kernel(source: str, name: str, count: int, tags: list[str]) -> Callable[...
     return launch
 
 
-def _build(module: Any, _target: Any) -> Any:
+def _build(module: Any, target: Any) -> Any:
     import tvm
 
     names, functions = zip(*sorted(module.functions.items(), key=lambda i: i[0].name_hint))  # noqa: B905
     source = str(tvm.get_global_func("relay_aid.generate")(names, functions))
     source = source.replace(_SECOND_HTANH, "")
+    if postproc := tvm.get_global_func("tvm_callback_cuda_postproc", allow_missing=True):
+        source = str(postproc(source, target))
     kernels = {}
     for function in functions:
         name = str(function.attrs["global_symbol"])

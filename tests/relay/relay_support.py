@@ -13,7 +13,7 @@ from tvm.contrib.graph_executor import GraphModule
 
 from tvm_softmax.relay.ansor import relay_module
 from tvm_softmax.relay.calls import DenseCall
-from tvm_softmax.relay.schedules import log, with_plan
+from tvm_softmax.relay.choices import log, with_plan
 from tvm_softmax.support.dtypes import numpy_dtype
 
 TARGET = "cuda -arch=sm_90"

@@ -1,16 +1,19 @@
 """`ts.relay.schedule` on graphs that the package has no name for."""
 
+import re
+
 import numpy as np
 import pytest
-import reference
 import tvm
-from relay_support import TARGET, random, run_schedule
+from relay_support import TARGET, assert_right, random, run_schedule
 from tvm import te, topi
 
 import tvm_softmax as ts
+from tvm_softmax.cuda import toolkit
 from tvm_softmax.planner.plan import Plan
+from tvm_softmax.relay.choices import Generated
 from tvm_softmax.relay.graph import Declined, read
-from tvm_softmax.relay.schedules import with_plan
+from tvm_softmax.relay.schedules import choices_for
 
 SPATIAL, ROWS, SHORT = (3, 19, 24), (6, 264), (40, 21)
 
@@ -56,8 +59,12 @@ def with_a_reversed_term(x):
     return topi.flip(doubled, 1) / row_sums(doubled * doubled)
 
 
+def two_outputs(x):
+    sums = row_sums(x * x)
+    return x / sums, sums.astype("int32")
+
+
 HELD = {
-    "rms norm": (ROWS, ts.ops.rms_norm, lambda x: reference.norm(x, 1, centred=False)[0]),
     "L2 norm over axes apart": (
         SPATIAL,
         lambda x: x / topi.sqrt(topi.sum(x * x, (0, 2), keepdims=True)),
@@ -71,6 +78,16 @@ HELD = {
         lambda x: x == x.max(1, keepdims=True),
     ),
     "two outputs of one stage": (ROWS, place_and_peak, lambda x: (x.argmax(1), x.max(1))),
+    "outputs of two stages": (
+        ROWS,
+        two_outputs,
+        lambda x: (x / (x * x).sum(1)[:, None], (x * x).sum(1)[:, None].astype(int)),
+    ),
+    "transposed last": (
+        SHORT,
+        lambda x: topi.transpose(x - topi.max(x, 1, keepdims=True)),
+        lambda x: (x - x.max(1, keepdims=True)).T,
+    ),
     "transposed first": (SHORT, lambda x: topi.sum(topi.transpose(x), 1), lambda x: x.sum(0)),
     "reversed": (ROWS, with_a_reversed_term, lambda x: x[:, ::-1] / (2 * x * x).sum(1)[:, None]),
 }
@@ -87,21 +104,34 @@ def test_a_row_wise_graph_is_one_planned_kernel(name):
 @pytest.mark.parametrize(
     ("shape", "plan", "kernels"),
     [
-        (SPATIAL, Plan("spatial", 64, 4, 5, 4, 16), 1),
-        (SHORT, Plan("short-rows", 64, 1, 21), 1),
-        (ROWS, Plan("split", 32, 1, 2, 32, parts=4, streamed=True), 6),
+        ((2, 40000), Plan("long-rows", 256, 8, 10, 256, parts=2, packed=True), 1),
+        ((3, 1001), Plan("split", 32, 8, 1, 32, parts=2, streamed=True), 2),
     ],
 )
-def test_three_reductions_of_a_layer_norm(shape, plan, kernels):
-    x, weight = te.placeholder(shape, name="x"), te.placeholder(shape[1:2], name="weight")
-    values, weights = random(shape) + 20, random(shape[1], seed=1)
-    out = ts.ops.layer_norm(x, 1, weight=weight)
-    ran = run_schedule(
-        lambda _: with_plan(read([out]), plan), [(x, values), (weight, weights)], out
-    )
-    assert (ran.plans, len(ran.calls)) == ([plan], kernels)
-    exact = reference.norm(np.moveaxis(values, 1, -1).astype("float64"), -1, weight=weights)
-    assert reference.error_ratio(np.moveaxis(ran.output, 1, -1), *exact) <= 1
+def test_the_generators_kernels_keep_a_nan_in_bfloat16(shape, plan, kernels):
+    x, values = te.placeholder(shape, "bfloat16"), random(shape, "bfloat16")
+    # The GPU's own NaN, which rounding by integer arithmetic would carry into the sign.
+    values.view("uint16")[0, 5] = 0x7FFF
+    y = ts.ops.softmax(x)
+    ran = run_schedule(lambda _: choices_for([y], TARGET).schedule(plan), [(x, values)], y)
+    assert (ran.plans, len(ran.calls)) == ([Generated(**vars(plan))], kernels)
+    assert_right("softmax", values, ran.output, 1)
+    source = ran.calls[0].source
+    assert "__floats2bfloat162_rn" in source
+    assert bool(re.search(r"\(256, \d\) __cluster_dims__\(2, 1, 1\)", source)) == plan.packed
+    assert {each.stack_bytes for each in toolkit.resources(source, "sm_90").values()} == {0}
+
+
+def test_a_users_own_callback_still_sees_the_source():
+    seen, name = [], "tvm_callback_cuda_postproc"
+    tvm.register_func(name, lambda source, _: seen.append(source) or source, override=True)
+    try:
+        x = te.placeholder((512, 50257))
+        with tvm.target.Target(TARGET):
+            tvm.build(ts.relay.schedule(y := ts.ops.softmax(x)), [x, y])
+    finally:
+        tvm._ffi.registry.remove_global_func(name)
+    assert ["__cluster_dims__(8, 1, 1)" in source for source in seen] == [True]
 
 
 def test_a_reducer_that_tvm_would_update_out_of_turn_is_not_shared():
@@ -113,11 +143,6 @@ def test_a_placeholder_has_an_empty_schedule():
     assert len(ts.relay.schedule(te.placeholder((4, 4))).stages) == 1
 
 
-def two_outputs(x):
-    sums = row_sums(x * x)
-    return x / sums, sums
-
-
 STAGED = {
     "The graph is not row-wise: stage 'T_matmul' uses an element in several rows": (
         lambda x: topi.matmul(x, x),
@@ -126,18 +151,6 @@ STAGED = {
     "gives its result to another row": (
         lambda x: x - topi.max(x, 1),
         lambda x: x - x.max(1),
-    ),
-    "moves elements after the reduction": (
-        lambda x: topi.transpose(x - topi.max(x, 1, keepdims=True)),
-        lambda x: (x - x.max(1, keepdims=True)).T,
-    ),
-    "joins axes": (
-        lambda x: ts.ops.group_norm(x, 4),
-        lambda x: reference.norm(x.reshape(40, 4, 10), 2)[0].reshape(40, 40),
-    ),
-    "written by several stages": (
-        two_outputs,
-        lambda x: (x / (x * x).sum(1)[:, None], (x * x).sum(1)[:, None]),
     ),
     "an external function": (
         lambda x: topi.cuda.cumsum(topi.abs(x), 1) + 1.0,

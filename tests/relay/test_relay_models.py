@@ -8,13 +8,12 @@ import onnx
 import onnxruntime
 import pytest
 import reference
+import scipy
 from onnx import TensorProto, helper
 from relay_support import assert_right, check_op, random, run_model
 from tvm import relay
 
 pytestmark = pytest.mark.usefixtures("overridden")
-# Level 4 turns softmax into fast_softmax.
-levels = pytest.mark.parametrize("opt_level", [3, 4])
 
 
 def eighths(shape, seed):
@@ -22,20 +21,43 @@ def eighths(shape, seed):
     return (np.random.default_rng(seed).integers(-8, 9, shape) / 8).astype("float32")
 
 
-@levels
-def test_segmentation_head(opt_level):
-    features, weights, bias = eighths((1, 4, 12, 16), 0), eighths((15, 4, 1, 1), 1), eighths(15, 2)
-    x = relay.var("x", shape=features.shape)
-    logits = relay.nn.conv2d(x, relay.const(weights), kernel_size=(1, 1), channels=15)
-    logits = relay.nn.bias_add(logits, relay.const(bias))
-    larger = relay.nn.upsampling(logits, 2, 2, method="nearest_neighbor")
-    ran = run_model(relay.nn.softmax(larger, 1).astype("float16"), {"x": features}, opt_level)
-    exact = np.einsum("nchw,kc->nkhw", features, weights[..., 0, 0]) + bias[:, None, None]
-    exact = exact.repeat(2, 2).repeat(2, 3)
-    assert ran.families == ["spatial"]
-    assert sum("softmax" in call.kernel for call in ran.calls) == 1
-    assert ran.calls[-1].kernel.endswith("softmax_cast_kernel")
-    assert reference.check("softmax", {"x": exact}, ran.output, 1) <= 1
+def test_a_segmentation_network():
+    image, first, last = (
+        eighths((2, 3, 6, 8), 0),
+        eighths((8, 3, 3, 3), 1),
+        eighths((5, 8, 1, 1), 2),
+    )
+    affine = [relay.const(eighths(8, seed)) for seed in (3, 4)]
+    x = relay.var("x", shape=image.shape)
+    features = relay.nn.conv2d(x, relay.const(first), padding=1, channels=8, kernel_size=3)
+    features = relay.nn.relu(relay.nn.group_norm(features, *affine, 2))
+    logits = relay.nn.conv2d(features, relay.const(last), channels=5, kernel_size=1)
+    larger = relay.image.resize2d(logits, (24, 32))
+    model = relay.Tuple([relay.nn.softmax(larger, 1), relay.argmax(larger, 1).astype("int64")])
+    ran = run_model(model, {"x": image}, 4)
+    assert len(ran.calls) == 5
+    assert ran.families == ["rows", "cells", "cells"]
+
+    def convolved(x, weights):
+        windows = np.lib.stride_tricks.sliding_window_view(x, weights.shape[2:], (2, 3))
+        return np.einsum("nchwij,kcij->nkhw", windows, weights.astype("float64"))
+
+    exact = convolved(np.pad(image, [(0, 0), (0, 0), (1, 1), (1, 1)]), first)
+    exact = reference.norm(exact.reshape(2, 2, -1), -1)[0].reshape(exact.shape)
+    weight, bias = (each.data.numpy()[:, None, None] for each in affine)
+    exact = convolved(np.maximum(exact * weight + bias, 0), last)
+    exact = scipy.ndimage.zoom(exact, (1, 1, 4, 4), order=1, mode="nearest", grid_mode=True)
+    np.testing.assert_allclose(ran.outputs[0], scipy.special.softmax(exact, 1), 1e-4)
+    np.testing.assert_array_equal(ran.outputs[1], exact.argmax(1), strict=True)
+
+
+def test_the_logarithm_of_a_resized_softmax_is_one_kernel_channels_last():
+    x, values = relay.var("x", shape=(1, 3, 4, 5)), random((1, 3, 4, 5)) * 40
+    larger = relay.image.resize2d(x, (7, 9), None, "NHWC", "linear", "align_corners")
+    ran = run_model(relay.log(relay.nn.softmax(larger)), {"x": values})
+    exact = scipy.ndimage.zoom(values.astype("float64"), (1, 7 / 3, 9 / 4, 1), order=1)
+    assert len(ran.calls) == 1
+    np.testing.assert_allclose(ran.output, scipy.special.log_softmax(exact, -1), atol=2e-4)
 
 
 def test_ssd_head():
@@ -154,18 +176,34 @@ def test_the_last_of_equals_goes_to_stock():
     np.testing.assert_array_equal(ran.output, [39, 39])
 
 
-@pytest.mark.parametrize(("groups", "dtype"), [(0, "float16"), (2, "float32")])
-def test_a_norms_mean_and_variance_are_ours(groups, dtype):
+def written_out(x, weight, bias):
+    """As PyTorch's exporters write a layer norm of float16."""
+    x = x.astype("float32")
+    deviation = x - relay.mean(x, -1, keepdims=True)
+    variance = relay.mean(relay.power(deviation, relay.const(2.0)), -1, keepdims=True)
+    return (deviation / relay.sqrt(variance + relay.const(1e-5))).astype("float16") * weight + bias
+
+
+@pytest.mark.parametrize(
+    ("define", "axis"), [(relay.nn.layer_norm, 2), (relay.nn.instance_norm, 1), (written_out, 2)]
+)
+def test_a_norm_and_its_epilogue_are_one_kernel(define, axis):
     # The squares add up to more than float16 holds.
-    values = random((3, 8, 256), dtype) * 8
-    x, count = relay.var("x", shape=values.shape, dtype=dtype), 8 if groups else 256
-    affine = relay.const(np.full(count, 2, dtype)), relay.const(np.ones(count, dtype))
-    model = relay.nn.group_norm(x, *affine, groups) if groups else relay.nn.layer_norm(x, *affine)
-    ran = run_model(model, {"x": values})
-    assert ran.families.count("rows") == 2
-    exact, _ = reference.norm(values.reshape(3, groups or 8, -1).astype("float64"), -1)
-    error = abs(ran.output.ravel() - (2 * exact.ravel() + 1))
-    assert error.max() < 16 * np.finfo(dtype).eps
+    arrays = {"x": random((3, 8, 256), "float16") * 8}
+    arrays |= {name: random(arrays["x"].shape[axis], "float16", ord(name)) for name in "wb"}
+    inputs = (relay.var(name, shape=each.shape, dtype="float16") for name, each in arrays.items())
+    ran = run_model(relay.nn.relu(define(*inputs)), arrays)
+    assert len(ran.calls) == 1
+    x, w, b = (a.astype("float64")[..., None] if a.shape == (8,) else a for a in arrays.values())
+    exact = np.maximum(reference.norm(x.astype("float64"), -1)[0] * w + b, 0)
+    np.testing.assert_allclose(ran.output, exact, 1e-3, 2e-2 if define is written_out else 1e-4)
+
+
+def test_reductions_over_other_axes_stay_apart():
+    x, values = relay.var("x", shape=(6, 40)), abs(random((6, 40)))
+    ran = run_model(x / (relay.sum(x, 0, True) + relay.max(x, 1, True)), {"x": values})
+    assert "divide is not fused" in ran.messages
+    np.testing.assert_allclose(ran.output, values / (values.sum(0) + values.max(1)[:, None]), 1e-5)
 
 
 def test_log_of_softmax_keeps_small_probabilities():

@@ -8,14 +8,18 @@ import sys
 import numpy as np
 import pytest
 import tvm
-from relay_support import TARGET, assert_right, check_op, logged, random, run_model
+from relay_support import TARGET, assert_right, check_op, logged, plans_in, random, run_model
 from tvm import relay
 
 import tvm_softmax as ts
+from tvm_softmax import planner
 from tvm_softmax.bench.cases import REFERENCE
 from tvm_softmax.cuda import toolkit
 from tvm_softmax.relay.ansor import relay_module
 from tvm_softmax.relay.calls import DenseCall
+from tvm_softmax.relay.choices import Generated
+from tvm_softmax.relay.plans import with_clusters
+from tvm_softmax.relay.schedules import choices_for
 
 
 def launches_of(name):
@@ -77,37 +81,61 @@ def test_other_targets_are_untouched():
     assert not records
 
 
-@pytest.mark.usefixtures("overridden")
-def test_dynamic_shapes_go_to_stock_with_a_reason():
-    x = relay.var("x", shape=(relay.Any(), 3, 40))
-    model = tvm.IRModule.from_expr(relay.tanh(relay.sigmoid(relay.nn.softmax(x, 1)) + x))
+def dynamic(model):
     with logged() as records, tvm.transform.PassContext(3):
-        executable = relay.vm.compile(model, TARGET)
-    messages = [record.getMessage() for record in records]
-    assert "nn.softmax is left to stock TVM: its shape is dynamic" in messages
-    values = random((5, 3, 40))
-    result = tvm.runtime.vm.VirtualMachine(executable, tvm.cuda()).run(values).numpy()
-    softmax = np.exp(values) / np.exp(values).sum(1, keepdims=True)
-    np.testing.assert_allclose(result, np.tanh(1 / (1 + np.exp(-softmax)) + values), atol=1e-6)
+        executable = relay.vm.compile(tvm.IRModule.from_expr(model), TARGET)
+    machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cuda())
+    return lambda *arrays: machine.run(*arrays).numpy(), plans_in(records)
 
 
 @pytest.mark.usefixtures("overridden")
-def test_integers_go_to_stock_with_a_reason():
+def test_dynamic_sizes_of_1_still_broadcast_in_a_norms_kernel():
+    x, y = (relay.var(name, shape=(relay.Any(), relay.Any(), 32)) for name in "xy")
+    run, plans = dynamic(relay.nn.l2_normalize(x, 1e-12, [2]) + y)
+    assert len(plans) == 1
+    for first, second in [((2, 7), (2, 7)), ((3, 5), (1, 5)), ((2, 1), (2, 9))]:
+        x, y = random((*first, 32)), random((*second, 32), seed=1)
+        np.testing.assert_allclose(run(x, y), x / np.linalg.norm(x, 2, 2, True) + y, atol=1e-5)
+
+
+@pytest.mark.usefixtures("overridden")
+def test_a_dynamic_axis_has_a_plan_for_each_range_of_lengths():
+    run, plans = dynamic(relay.sum(relay.var("x", shape=(3, relay.Any())), 1))
+    assert len(set(plans)) > 2
+    for length in (1, 100, 70_001):
+        assert_right("reduce_sum", x := random((3, length)), run(x), 1)
+
+
+@pytest.mark.usefixtures("overridden")
+def test_integers_and_booleans():
     x, values = relay.var("x", shape=(6, 50), dtype="int32"), np.arange(300, dtype="int32")
-    ran = run_model(relay.Tuple([relay.sum(x, 1), x * x]), {"x": values.reshape(6, 50)})
-    assert not ran.plans
-    for name in ("sum", "multiply"):
-        assert f"{name} is left to stock TVM: int32 is not a floating-point type" in ran.messages
+    model = relay.Tuple([relay.sum(x, 1), relay.greater(x * x, relay.const(99))])
+    ran = run_model(model, {"x": values.reshape(6, 50)})
+    assert len(ran.plans) == 2
     np.testing.assert_array_equal(ran.outputs[0], values.reshape(6, 50).sum(1))
-    np.testing.assert_array_equal(ran.outputs[1].ravel(), values * values)
+    np.testing.assert_array_equal(ran.outputs[1].ravel(), values > 9, strict=True)
 
 
 @pytest.mark.usefixtures("overridden")
 @pytest.mark.parametrize(
-    ("shape", "families"), [((4, 20), ["map"]), ((4, 21), []), ((3, 21), ["map"])]
+    ("op", "shape", "axes", "dtype", "is_generated"),
+    [
+        ("softmax", (1, 15, 336, 448), (1,), "float32", False),
+        ("softmax", (8192, 4096), (1,), "float32", False),
+        ("sigmoid", (4, 24), (), "float16", False),
+        ("sigmoid", (4, 21), (), "float16", True),
+        ("sigmoid", (4, 24), (), "bfloat16", True),
+        ("softmax", (8732, 21), (1,), "float32", True),
+        ("softmax", (4096, 197), (1,), "float16", True),
+        ("softmax", (32, 81, 8732), (1,), "float32", True),
+        ("softmax", (2048, 50257), (1,), "float32", True),
+        ("argmax", (8, 19, 4096), (1,), "float32", True),
+    ],
 )
-def test_a_float16_map_goes_to_stock_only_if_its_vectors_are_wider(shape, families):
-    assert check_op("sigmoid", random(shape, "float16"), ()).families == families
+def test_the_generator_takes_over_where_primitives_fall_short(op, shape, axes, dtype, is_generated):
+    choices = choices_for(DenseCall(op, shape, axes, dtype).traced()[1][1:], TARGET)
+    wanted = Generated(**vars(planner.choose(choices.group.workload, with_clusters(TARGET))))
+    assert (choices.default() == wanted) == is_generated
 
 
 @pytest.mark.usefixtures("overridden")
@@ -148,7 +176,6 @@ def test_the_attributes_of_mean(options):
         ("segmentation-batch", "float4"),
         ("cityscapes", "half4"),
         ("attention-512", "uint4"),
-        ("sum-columns", "uint4"),
         ("sigmoid-half", "uint4"),
     ],
 )

@@ -1,6 +1,7 @@
 """AutoTVM and Ansor: tasks, jobs, and records taking effect in `relay.build`."""
 
 import io
+import itertools
 import json
 import math
 import re
@@ -10,11 +11,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 import relay_aid
 import tvm
-from relay_support import TARGET, check_op, random, run_model
-from tvm import auto_scheduler, autotvm, relay
+from relay_support import TARGET, assert_right, check_op, random, run_model, run_schedule
+from tvm import auto_scheduler, autotvm, relay, te, topi
 from tvm.rpc.tracker import Tracker as TrackerServer
 
 import tvm_softmax as ts
@@ -30,6 +33,7 @@ from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.relay import plans, templates, tune
 from tvm_softmax.relay.ansor import relay_module
 from tvm_softmax.relay.calls import DenseCall
+from tvm_softmax.relay.choices import Generated
 from tvm_softmax.tuning import pool
 from tvm_softmax.tuning.job import Job, Tracker
 from tvm_softmax.workload.layouts import dense
@@ -70,7 +74,7 @@ def assert_autotvm_applies(path, problem):
     config = best_of(pair for pair in records if pair[0].task.workload == task.workload).config
     with autotvm.apply_history_best(str(path)):
         ran = run_model(relay_module(problem), {}, execute=False)
-    assert ran.plans == [plans.fit(problem.traced()[0], templates.plan_of(config))]
+    assert ran.plans == [templates.plan_of(config)]
     assert ran.calls
 
 
@@ -108,7 +112,9 @@ def test_autotvm_extracts_a_task_for_each_kernel():
     (task,) = autotvm.task.extract_from_program(head(), {}, TARGET, ops=only)
     space = [templates.plan_of(task.config_space.get(n)) for n in range(len(task.config_space))]
     merged = SMALL._replace(shape=(2, 5, 96))
-    assert tuple(space) == plans.candidates(merged.traced()[0], plans.device_of(TARGET))
+    by_primitives = plans.candidates(merged.traced()[0], plans.device_of(TARGET))
+    assert tuple(space[: len(by_primitives)]) == by_primitives
+    assert {type(plan) for plan in space[len(by_primitives) :]} == {Generated}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +126,6 @@ def test_autotvm_extracts_a_task_for_each_kernel():
         (lambda x, y: relay.mean(x * y, 1), ("reduce_sum", (2, 5, 96))),
         (lambda x, y: relay.sum(relay.transpose(x, (0, 3, 1, 2)), 1), ("reduce_sum", (2, 16, 30))),
         (lambda x, y: relay.sum(relay.concatenate([x, x], 1), 1), ("reduce_sum", (2, 10, 96))),
-        (lambda x, y: relay.argmax(x * y, 1), ("argmax", (2, 5, 96))),
         (lambda x, y: relay.tanh(x) + y, ("sigmoid", (960,))),
     ],
 )
@@ -211,6 +216,9 @@ def test_the_sketch_rule_binds_the_positions_in_one_kernel(problem, tmp_path):
 class CountingRunner:
     """Needs no compiler: a candidate's time is the number of threads that it launches."""
 
+    # What the default's time is multiplied by when the best are timed again.
+    handicap = 1e6
+
     def __init__(self, emulate):
         self.worker = io.StringIO()
 
@@ -222,12 +230,16 @@ class CountingRunner:
         def seconds(candidate):
             return 1e-6 * sum(math.prod(tags.values()) for _, tags, _ in candidate["launches"])
 
-        return {"seconds": [[seconds(each)] for each in request["candidates"]]}
+        times = [[seconds(each)] for each in request["candidates"]]
+        times[0][0] *= self.handicap if request["rounds"] else 1
+        return {"seconds": times}
 
 
 @pytest.fixture
 def counting(monkeypatch):
     monkeypatch.setattr(pool, "Runner", CountingRunner)
+    monkeypatch.setattr(tune, "_POPULATION", 8)
+    monkeypatch.setattr(tune, "_ROUND", 3)
 
 
 @pytest.mark.parametrize(
@@ -235,19 +247,92 @@ def counting(monkeypatch):
     [("autotvm", assert_autotvm_applies), ("ansor", assert_ansor_applies)],
 )
 def test_a_killed_job_resumes_and_its_records_apply(tuner, assert_applies, tmp_path, counting):
-    job, log = Job({"small": SMALL.workload}, tmp_path, tuner, trials=3), tmp_path / f"{tuner}.json"
+    job, log = Job({"small": SMALL.workload}, tmp_path, tuner, trials=2), tmp_path / f"{tuner}.json"
     (first,) = tune.run(job)
-    earlier = log.read_text()
-    log.write_text(earlier + earlier[:40])
+    earlier = records_in(log)
+    log.write_text(log.read_text() + earlier[0][:40])
     # Past the first round, so that the cost model is trained and consulted.
-    (second,) = tune.run(replace(job, trials=12))
-    lines = [line for line in log.read_text().splitlines() if not line.startswith("#")]
-    assert (first.trials, second.trials, len(lines)) == (3, 12, 12)
-    assert log.read_text().startswith(earlier)
+    (second,) = tune.run(replace(job, trials=6))
+    lines = records_in(log)
+    assert (first.trials, second.trials, lines[:2]) == (2, 6, earlier)
     candidates = {json.dumps(r.get("config") or r["i"]) for r in map(json.loads, lines)}
-    assert len(candidates) == 12
+    assert len(candidates) == len(lines) == 6
     assert second.tuned <= first.tuned
     assert_applies(log, SMALL)
+
+
+def records_in(log):
+    return re.findall(r"^(?:# not applied: )?(\{.*)", log.read_text(), re.M)
+
+
+def norm():
+    x, ones = relay.var("x", shape=(64, 32)), relay.const(np.ones(32, "float32"))
+    return tvm.IRModule.from_expr(relay.nn.relu(relay.nn.layer_norm(x, ones, ones)))
+
+
+def extracted(tuner, model):
+    if tuner == "autotvm":
+        return autotvm.task.extract_from_program(model, {}, TARGET)
+    return auto_scheduler.extract_tasks(model, {}, TARGET, None, ts.relay.hardware_params())[0]
+
+
+def rebuilt(tuner, log, model, inputs=None):
+    applying = {"autotvm": autotvm.apply_history_best, "ansor": auto_scheduler.ApplyHistoryBest}
+    with applying[tuner](str(log)):
+        config = WITH_ANSOR if tuner == "ansor" else None
+        return run_model(model, inputs or {}, config=config, execute=bool(inputs))
+
+
+@pytest.mark.parametrize("tuner", ["autotvm", "ansor"])
+def test_records_apply_only_while_they_beat_the_default(tuner, tmp_path, counting, monkeypatch):
+    log, tasks = tmp_path / f"{tuner}.json", extracted(tuner, norm())
+    default = run_model(norm(), {}, execute=False).plans
+    for handicap in (1e6, 1e-6, 1e6):
+        monkeypatch.setattr(CountingRunner, "handicap", handicap)
+        (outcome,) = ts.relay.tune_tasks(tasks, tmp_path, trials=2)
+        assert (outcome.tuned == outcome.default) == (handicap < 1)
+        assert (rebuilt(tuner, log, norm()).plans == default) == (handicap < 1)
+        assert len(records_in(log)) == 2
+
+
+@auto_scheduler.register_workload
+def l2_norm(*shape):
+    x = te.placeholder(shape, name="x")
+    return [x, x / topi.sqrt(topi.sum(x * x, 1, keepdims=True))]
+
+
+@autotvm.template("tests/l2_norm")
+def l2_template(*shape):
+    x, y = l2_norm(*shape)
+    return ts.relay.schedule(y), [x, y]
+
+
+@pytest.mark.parametrize("tuner", ["autotvm", "ansor"])
+def test_a_users_graph_is_tuned_and_rebuilt_from_its_log(tuner, tmp_path, counting):
+    shape, log = (4, 9, 32), str(tmp_path / f"{tuner}.json")
+    if tuner == "autotvm":
+        task = autotvm.task.create("tests/l2_norm", shape, TARGET)
+        (outcome,) = ts.relay.tune_tasks([task], tmp_path, trials=2)
+        with autotvm.apply_history_best(log), tvm.target.Target(TARGET):
+            schedule, (x, y) = l2_template(*shape)
+    else:
+        limits = ts.relay.hardware_params()
+        task = auto_scheduler.SearchTask(l2_norm, shape, target=TARGET, hardware_params=limits)
+        (outcome,) = ts.relay.tune_tasks([task], tmp_path, trials=2)
+        schedule, (x, y) = task.apply_best(log)
+    ran = run_schedule(lambda _: schedule, [(x, values := random(shape))], y)
+    threads = sum(math.prod(call.launch.grid + call.launch.block) for call in ran.calls)
+    assert threads == round(outcome.tuned) < outcome.default
+    np.testing.assert_allclose(ran.output, values / np.linalg.norm(values, 2, 1, True), 1e-5)
+
+
+def test_tasks_that_are_not_ours_are_refused(tmp_path):
+    dense = relay.nn.dense(relay.var("x", shape=(4, 8)), relay.var("w", shape=(8, 8)))
+    theirs = extracted("autotvm", tvm.IRModule.from_expr(dense))
+    with pytest.raises(ValueError, match="no task is row-wise"):
+        ts.relay.tune_tasks(theirs, tmp_path)
+    with pytest.raises(TypeError, match="all AutoTVM's"):
+        ts.relay.tune_tasks([*theirs, "softmax"], tmp_path)
 
 
 SAVED_AS = {
@@ -273,28 +358,33 @@ def test_resuming_keeps_every_record_and_tvm_opens_the_log(tuner, change, tmp_pa
 
 
 @pytest.mark.parametrize("tuner", READERS)
-def test_the_command_checks_and_times_and_keeps_the_emulators_log_apart(tuner, tmp_path, capsys):
-    emulate = not gpu.count()
-    words = ["tune", "--tuner", tuner, "--shape", "4x8", "--trials", "1", "--quiet"]
-    assert not main([*words, "--logs", str(tmp_path), *["--emulate"] * emulate])
-    assert "softmax 4 x [8] float32" in capsys.readouterr().out
-    (log,) = tmp_path.iterdir()
+def test_the_command_tunes_a_model_and_rejects_a_wrong_but_fast_candidate(
+    tuner, tmp_path, capsys, monkeypatch
+):
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 13]>
+        graph (float[n,5,8] x) => (float[n,5,8] y) { y = Softmax<axis=1>(x) }"""
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    honest, count = tune.launches_of, itertools.count()
+
+    def planted(build):
+        """The second candidate saves every exponential."""
+        candidate, pattern = honest(build), r"\b(_*expf|ts_ex2)\((?!float)"
+        source = re.sub(pattern, "fabsf(", candidate["source"])
+        return candidate | {"source": source} if next(count) == 1 else candidate
+
+    monkeypatch.setattr(tune, "launches_of", planted)
+    monkeypatch.setattr(tune, "_POPULATION", 8)
+    emulate, logs = not gpu.count(), tmp_path / "logs"
+    words = ["tune", str(tmp_path / "m.onnx"), "--tuner", tuner, "--input-shape", "4x5x8"]
+    assert not main([*words, "--trials", "2", "--logs", str(logs), *["--emulate"] * emulate])
+    assert re.search(r"softmax 4 x \[5\] x 8 float32 .* 2 \| +1 \|", capsys.readouterr().out)
+    (log,) = logs.iterdir()
     assert log.name == (f"{tuner}-emulator.json" if emulate else f"{tuner}.json")
-    assert [result.error_no for _, result in READERS[tuner](str(log))] == [0]
-
-
-def test_a_wrong_candidate_is_recorded_as_a_failure(tmp_path, monkeypatch):
-    honest = tune.launches_of
-
-    def wrong(build):
-        candidate = honest(build)
-        return candidate | {"source": re.sub(r"\b_*expf\(", "exp2f(", candidate["source"])}
-
-    monkeypatch.setattr(tune, "launches_of", wrong)
-    job = Job({"small": SMALL.workload}, tmp_path, "autotvm", trials=1, emulate=not gpu.count())
-    assert "times the promised bound" in tune.run(job)[0].reason
-    ((_, result),) = autotvm.record.load_from_file(str(*tmp_path.iterdir()))
-    assert result.error_no
+    assert sum(result.error_no > 0 for _, result in READERS[tuner](str(log))) == 1
+    module, _ = relay.frontend.from_onnx(model, {"x": (4, 5, 8)})
+    assert_right("softmax", x := random((4, 5, 8)), rebuilt(tuner, log, module, {"x": x}).output, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -318,8 +408,6 @@ def test_what_cannot_be_tuned_says_why(tmp_path, counting):
     first, second = tune.run(job)
     assert "one dense array" in first.reason
     assert "no logsumexp" in second.reason
-    indices = {"indices": SMALL._replace(op="argmax").workload}
-    assert "another type" in tune.run(Job(indices, tmp_path, "ansor", trials=1))[0].reason
     (tmp_path / "autotvm.json").write_text("name,shape\n")
     with pytest.raises(ValueError, match="line 1 of"):
         tune.run(replace(job, workloads={"small": SMALL.workload}))

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..relax import checking
 from ..relax.export import failing_in_one_line
-from ..relax.onnx.importing import first_line
 from ..support.errors import DeviceError
+from ..support.onnx_files import first_line
 
 # An output carries the rounding of all the kernels before it.
 _ADDS_UP = 5

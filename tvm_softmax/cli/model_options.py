@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api.parsing import parse_shape
+from ..support.onnx_files import with_batch_of_one
 
 
 def add_input_shape_option(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +81,7 @@ def module_from(arguments: argparse.Namespace, static: bool = False) -> tuple[An
     model, files = onnx_import.load(arguments.model)
     shapes = onnx_import.input_sizes(model, given)
     if static:
-        shapes = onnx_import.with_batch_of_one(shapes)
+        shapes = with_batch_of_one(shapes)
     module = onnx_import.convert(model, shapes, arguments.softmax_axis)
     if arguments.mixlist is not None:
         files.append(Path(arguments.mixlist).expanduser())

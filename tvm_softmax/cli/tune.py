@@ -11,6 +11,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from ..planner import records
 from ..support.errors import DeviceError
@@ -72,7 +73,8 @@ def tracker_from(arguments: argparse.Namespace) -> Tracker | None:
     return Tracker(found[1], int(found[2]), arguments.key.strip())
 
 
-def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
+def _workloads(arguments: argparse.Namespace, tuner: str) -> tuple[dict[str, Workload], Any]:
+    """The workloads, or for a Relay model none and its tasks."""
     words = words_from(arguments)
     path = Path(arguments.file or "").expanduser()
     is_model = path.suffix.lower() == ".onnx"
@@ -81,18 +83,24 @@ def _workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     if arguments.file is None:
         if "shape" not in words:
             raise ValueError("give a table of workloads, an ONNX model, or --shape")
-        return sources.named([("", sources.workload_from(words))])
+        return sources.named([("", sources.workload_from(words))]), None
     if words:
         option = next(iter(words)).replace("_", "-")
         raise ValueError(f"--{option} describes one workload, and cannot go with {arguments.file}")
     if not is_model:
-        return sources.read_table(path)
+        return sources.read_table(path), None
     shapes = parse_input_shapes(arguments.input_shape)
+    if tuner != "metaschedule":
+        if arguments.softmax_axis or arguments.keep_softmax:
+            raise ValueError(f"--softmax-axis and --keep-softmax are for Relax, not for {tuner}")
+        from ..relay.tasks import of_onnx
+
+        return {}, of_onnx(path, shapes, tuner)
     with without_torch():
         from ..relax.workloads import workloads_of_onnx
 
     found = workloads_of_onnx(path, shapes, arguments.softmax_axis, arguments.keep_softmax)
-    return sources.of_model(path, found)
+    return sources.of_model(path, found), None
 
 
 def _default_tuner() -> str:
@@ -102,24 +110,25 @@ def _default_tuner() -> str:
     return "autotvm" if has_relay else "metaschedule"
 
 
-def _job(arguments: argparse.Namespace) -> Job:
+def _job(arguments: argparse.Namespace) -> tuple[Job, Any]:
     for option in ("trials", "seconds", "timeout"):
         value = getattr(arguments, option)
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"--{option} must be more than 0, not {value}")
     if arguments.timeout > _LONGEST_TIMEOUT:
         raise ValueError(f"--timeout may be at most {_LONGEST_TIMEOUT} seconds")
-    tracker, workloads = tracker_from(arguments), _workloads(arguments)
+    tracker, tuner = tracker_from(arguments), arguments.tuner or _default_tuner()
+    workloads, tasks = _workloads(arguments, tuner)
     logs = Path(arguments.logs).expanduser()
     if logs.exists() and not logs.is_dir():
         raise ValueError(f"--logs must be a folder, and {logs} is a file")
     logs.mkdir(parents=True, exist_ok=True)
     if not os.access(logs, os.W_OK):
         raise ValueError(f"the folder {logs} cannot be written to")
-    return Job(
+    job = Job(
         workloads,
         logs,
-        arguments.tuner or _default_tuner(),
+        tuner,
         arguments.trials or (None if arguments.seconds else _DEFAULT_TRIALS),
         arguments.seconds,
         tracker,
@@ -127,12 +136,14 @@ def _job(arguments: argparse.Namespace) -> Job:
         arguments.timeout,
         progress=not arguments.quiet,
     )
+    return job, tasks
 
 
 def run(arguments: argparse.Namespace) -> None:
-    job = _job(arguments)
+    job, tasks = _job(arguments)
     module = "tuning.metaschedule" if job.tuner == "metaschedule" else "relay.tune"
-    outcomes = importlib.import_module(f"..{module}", __package__).run(job)
+    tune = importlib.import_module(f"..{module}", __package__).run
+    outcomes = tune(job, tasks) if tasks else tune(job)
     # A name that the terminal cannot show must not cost the whole table.
     encoding = sys.stdout.encoding or "utf-8"
     print(table(outcomes).encode(encoding, "backslashreplace").decode(encoding))

@@ -1,5 +1,1 @@
-"""Plan -> TensorIR. Needs TVM 0.27; `function.prim_func` is the way in."""
-
-from ..ops.compat import require_current
-
-require_current("Compiling a tvm_softmax kernel outside Relay")
+"""Plan -> TensorIR, of either TVM generation. `function.py` is the way in."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
+from ..ops.compat import tirx
 from ..support.dtypes import ITEMSIZE, numpy_dtype
 from ..workload.workload import Operand
 from . import intrinsics

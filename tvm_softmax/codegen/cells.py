@@ -7,8 +7,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 
+from ..ops.compat import tirx
 from ..planner import cells
 from ..planner import plan as geometry
 from ..workload.expressions import Expression

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tvm import tirx
-
+from ..ops.compat import tirx
 from ..planner import plan as geometry
 from ..planner import slices
 from ..planner.plan import WORKSPACE, Plan

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm import tirx
-
-from ..ops.compat import dtype_of
+from ..ops.compat import HAS_S_TIR, allocating, dtype_of, tirx
 from ..planner import plan as geometry
 from ..planner.plan import WORKSPACE, Case
 from ..workload.padding import Padding
 from ..workload.workload import Workload
-from . import cells, interleaved, long_rows, short_rows, split, transposing
+from . import cells, interleaved, long_rows, nesting, short_rows, split, transposing
 from . import map as map_family
 from .intrinsics import Expr
 from .rows import RowTile
@@ -48,7 +46,19 @@ def prim_func(
     *,
     schedules: list[Any] | None = None,
 ) -> tirx.PrimFunc:
-    """A scheduled function of `parameters` that computes `workload`.
+    body = launching(workload, cases, operands, sizes, schedules)
+    attributes = {"global_symbol": "main", "tirx.is_scheduled": True, "s_tir": True}
+    return tirx.PrimFunc(list(parameters), body).with_attrs(attributes)
+
+
+def launching(
+    workload: Workload,
+    cases: Sequence[Case],
+    operands: Mapping[str, Any],
+    sizes: Mapping[str, Expr],
+    schedules: list[Any] | None = None,
+) -> tirx.Stmt:
+    """The scheduled kernels that compute `workload`.
 
     `operands` gives each argument's buffer, of any shape, or its expression if it is a scalar. The
     split family's partial results go to `operands[WORKSPACE]` if there is one, and are
@@ -68,22 +78,24 @@ def prim_func(
             body = tirx.IfThenElse(context.size(workload.length) <= limit, statement, body)
     if not isinstance(workload.rows, int):
         body = tirx.IfThenElse(context.size(workload.rows) > 0, body, None)
-    attributes = {"global_symbol": "main", "tirx.is_scheduled": True, "s_tir": True}
-    return tirx.PrimFunc(list(parameters), body).with_attrs(attributes)
+    return body
 
 
 def _statement(context: Context, memory: dict[str, Any], schedules: list[Any] | None) -> tirx.Stmt:
-    statements = []
+    statements, own = [], []
     if context.plan.family == "split" and WORKSPACE not in memory:
         elements = geometry.workspace_elements(context.workload, context.plan, context.sizes)
         workspace = tirx.decl_buffer(
             (elements,), geometry.workspace_dtype(context.workload), WORKSPACE
         )
         memory[WORKSPACE] = workspace
-        statements.append(tirx.AllocBuffer(workspace))
+        own.append(workspace)
     for stages in kernels(context):
+        if not HAS_S_TIR:
+            statements.append(nesting.kernel(stages, memory))
+            continue
         schedule = stages.schedule()
         statements.append(stages.body(schedule, memory))
         if schedules is not None:
             schedules.append(schedule)
-    return tirx.stmt_seq(*statements)
+    return allocating(own, tirx.stmt_seq(*statements))

@@ -8,8 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from tvm import tirx
-
+from ..ops.compat import tirx
 from ..planner import plan as geometry
 from ..planner.interleaved import COMBINING_THREADS, as_positions
 from ..planner.plan import WORKSPACE, Plan

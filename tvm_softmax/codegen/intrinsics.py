@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tvm import tirx
-from tvm.backend.cuda.op import cuda_func_call
-
-from ..ops.compat import dtype_of
+from ..ops.compat import HAS_S_TIR, builtin, dtype_of, tirx
 from ..support.dtypes import ITEMSIZE, register_dtype
 
 Expr = Any
@@ -16,9 +13,11 @@ C_TYPES = {
     **{"float32": "float", "float64": "double", "bool": "bool", "void": "void"},
     **{f"int{bits}": f"signed {name}" for bits, name in _INTEGERS.items()},
     **{f"uint{bits}": f"unsigned {name}" for bits, name in _INTEGERS.items()},
-    "handle": "const void*",
+    **{"handle": "const void*", "void*": "void*"},
 }
 _HEADERS = {"half": "#include <cuda_fp16.h>\n", "bfloat16": "#include <cuda_bf16.h>\n"}
+# By name. On TVM 0.19 a call cannot carry its function's source.
+SOURCES: dict[str, str] = {}
 
 
 def device_function(
@@ -27,7 +26,12 @@ def device_function(
     head = "".join(header for word, header in _HEADERS.items() if word in body) + head
     source = f"\n{head}__forceinline__ __device__ {C_TYPES[returns]} {name}({parameters}) {{\n"
     source += "".join(f"  {line}\n" for line in body.splitlines()) + "}\n"
-    return cuda_func_call(name, *args, source_code=source, return_type=returns)
+    if HAS_S_TIR:
+        from tvm.backend.cuda.op import cuda_func_call
+
+        return cuda_func_call(name, *args, source_code=source, return_type=returns)
+    SOURCES[name] = source
+    return tirx.call_extern({"void": "int32", "void*": "handle"}.get(returns, returns), name, *args)
 
 
 # Narrow values travel as bits, several to a word. TVM's own bfloat16 gives invalid CUDA before
@@ -77,7 +81,7 @@ def larger_halves(dtype: str, first: Expr, second: Expr) -> Expr:
 
 
 def address_of(element: Expr) -> Expr:
-    return tirx.call_intrin("handle", "tirx.address_of", element)
+    return tirx.call_intrin("handle", builtin("address_of"), element)
 
 
 def true_at_run_time() -> Expr:

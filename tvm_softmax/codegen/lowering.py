@@ -7,6 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..ops.compat import require_current
+
+require_current("Compiling a tvm_softmax kernel outside Relay")
+
+# ruff: noqa: E402
 import tvm
 import tvm_ffi
 from tvm import tirx

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tvm import tirx
-
+from ..ops.compat import tirx
 from . import core
 from .intrinsics import Expr
 from .rows import RowTile

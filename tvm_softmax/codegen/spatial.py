@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from tvm import te, tirx
+from tvm import te
 
+from ..ops.compat import tirx
 from ..planner import plan as geometry
 from ..workload.sizes import product
 from . import intrinsics

@@ -16,10 +16,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-import tvm_ffi
-from tvm import s_tir, te, tirx
+from tvm import te
 
-from ..ops.compat import dtype_of
+from ..ops.compat import HAS_S_TIR, builtin, dtype_of, replaced, s_tir, tirx
 from .intrinsics import Expr, wait_for_earlier_kernels
 
 Stage = Callable[..., Expr]
@@ -27,9 +26,11 @@ _STORE, _EFFECT = "store_if", "effect"
 
 
 @dataclass
-class _Record:
+class Record:
     name: str
     tensors: list[te.Tensor]
+    # How many of its axes are the block, the thread and the step.
+    outer: int
     # Which serial loop holds the stage, and where that loop is among the stage's own.
     loop: int | None
     loop_position: int = 2
@@ -51,9 +52,9 @@ class Stages:
         self.blocks, self.threads, self.cluster = _as_int32(blocks), threads, cluster
         self.index_dtype = index_dtype
         self._variables = [scalar for scalar in scalars if isinstance(scalar, tirx.Var)]
-        self._records: list[_Record] = []
-        self._views: dict[tuple[str, str], te.Tensor] = {}
-        self._shared: set[str] = set()
+        self.records: list[Record] = []
+        self.views: dict[tuple[str, str], te.Tensor] = {}
+        self.in_shared: set[str] = set()
         self._indices: Sequence[Expr] = ()
         self._steps: Expr | None = None
         self._loops = 0
@@ -76,19 +77,19 @@ class Stages:
 
     def view(self, name: str, dtype: str) -> te.Tensor:
         """The memory called `name`, as a flat array of `dtype`."""
-        if (name, dtype) not in self._views:
+        if (name, dtype) not in self.views:
             # Only the address matters: predicates, not this extent, keep accesses in bounds.
             extent = tirx.const(
                 2**62 if self.index_dtype == "int64" else 2**31 - 1, self.index_dtype
             )
-            self._views[name, dtype] = te.placeholder((extent,), dtype, f"{name}_{dtype}")
-        return self._views[name, dtype]
+            self.views[name, dtype] = te.placeholder((extent,), dtype, f"{name}_{dtype}")
+        return self.views[name, dtype]
 
     def shared(self, name: str, elements: int, dtype: str) -> str:
         """Allocates shared memory, and gives the name to `view` it by."""
-        name = f"{name}_shared{len(self._shared)}"
-        self._shared.add(name)
-        self._views[name, dtype] = te.placeholder((elements,), dtype, name)
+        name = f"{name}_shared{len(self.in_shared)}"
+        self.in_shared.add(name)
+        self.views[name, dtype] = te.placeholder((elements,), dtype, name)
         return name
 
     @contextmanager
@@ -139,7 +140,7 @@ class Stages:
         self._add(name, (), lambda: tirx.call_extern("int32", _EFFECT, call), is_sink=True)
 
     def barrier(self) -> None:
-        self.effect("barrier", tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+        self.effect("barrier", tirx.call_intrin("int32", builtin("tvm_storage_sync"), "shared"))
 
     def _add(self, name: str, shape: Sequence[int], function: Stage, **options: Any) -> list[Stage]:
         outer = [self.blocks, self.threads]
@@ -150,23 +151,23 @@ class Stages:
             self._indices = indices[: len(outer)]
             return function(*indices[len(outer) :])
 
-        name = f"{name}_{len(self._records)}"
+        name = f"{name}_{len(self.records)}"
         names = [*("block", "thread", "step")[: len(outer)], *"ijkl"[: len(shape)]]
         made = te.compute((*outer, *shape), traced, name, varargs_names=names)
         tensors = list(made) if isinstance(made, tuple) else [made]
-        self._records.append(_Record(name, tensors, self.open_loop, **options))
+        self.records.append(Record(name, tensors, len(outer), self.open_loop, **options))
         return [lambda *i, t=tensor: t(*self._indices[: len(outer)], *i) for tensor in tensors]
 
     def schedule(self) -> s_tir.Schedule:
-        sinks = [record.tensors[0] for record in self._records if record.is_sink]
-        arguments = [*self._views.values(), *self._variables, *sinks]
+        sinks = [record.tensors[0] for record in self.records if record.is_sink]
+        arguments = [*self.views.values(), *self._variables, *sinks]
         schedule = s_tir.Schedule(te.create_prim_func(arguments))
         present = {
             schedule.get(block).name_hint: block
             for block in schedule.get_child_blocks(schedule.get_sblock("root"))
         }
         # A stage that nothing reads, such as the load of an unused input, has been dropped.
-        stages = [(r, present[r.name]) for r in self._records if r.name in present]
+        stages = [(r, present[r.name]) for r in self.records if r.name in present]
         nests: dict[Any, list[Any]] = {}
         for record, block in stages:
             loops = schedule.get_loops(block)
@@ -199,16 +200,16 @@ class Stages:
 
     def body(self, schedule: s_tir.Schedule, memory: dict[str, Any]) -> tirx.Stmt:
         """The scheduled kernel as a statement over the buffers in `memory`."""
-        function = _LOWER_BLOCKS(schedule.mod)["main"]
-        body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, _replace_marker))
+        function = _lower_blocks(schedule.mod)["main"]
+        body = replaced(function.body, tirx.BufferStore, replace_marker)
         views, shared = [], []
-        for (name, _), buffer in zip(self._views, function.params, strict=False):
-            if name in self._shared:
+        for (name, _), buffer in zip(self.views, function.params, strict=False):
+            if name in self.in_shared:
                 shared.append(buffer)
             else:
                 views.append(tirx.DeclBuffer(buffer, data=memory[name].data))
         in_shared = {b: tirx.decl_buffer(b.shape, b.dtype, b.name, scope="shared") for b in shared}
-        body = tvm_ffi.structural_map(body, (tirx.Var, lambda var: in_shared.get(var, var)))
+        body = replaced(body, tirx.Var, lambda var: in_shared.get(var, var))
         prologue = [*views, *map(tirx.AllocBuffer, in_shared.values())]
 
         def enter_kernel(attr: tirx.AttrStmt) -> tirx.Stmt:
@@ -227,18 +228,18 @@ class Stages:
                 inner = tirx.AttrStmt(rank, "thread_extent", self.cluster, inner)
             return tirx.AttrStmt(attr.node, attr.attr_key, attr.value, inner)
 
-        return tvm_ffi.structural_map(body, (tirx.AttrStmt, enter_kernel))
+        return replaced(body, tirx.AttrStmt, enter_kernel)
 
 
-_LOWER_BLOCKS = tvm.transform.Sequential(
-    [
+def _lower_blocks(module: Any) -> Any:
+    passes = [
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.CompactBufferAllocation(),
         s_tir.transform.LowerOpaqueBlock(),
     ]
-)
+    return tvm.transform.Sequential(passes)(module)
 
 
 def _as_int32(extent: Expr) -> Expr:
@@ -247,14 +248,17 @@ def _as_int32(extent: Expr) -> Expr:
     )
 
 
-def _replace_marker(store: tirx.BufferStore) -> tirx.Stmt:
-    arguments = list(store.value.args) if isinstance(store.value, tvm.ir.Call) else []
-    marker = (
-        arguments[0].value if arguments and isinstance(arguments[0], tvm.ir.StringImm) else None
-    )
-    if marker == _EFFECT:
-        return tirx.Evaluate(arguments[1])
-    if marker == _STORE:
-        place, value, wanted = arguments[1:]
-        return tirx.IfThenElse(wanted, tirx.BufferStore(place.source, value, place.indices), None)
+def callee(value: Expr) -> str:
+    """The name of the C function that `value` calls, if it is such a call."""
+    first: Any = next(iter(getattr(value, "args", ())), None)
+    return str(first.value) if type(first).__name__ == "StringImm" else ""
+
+
+def replace_marker(store: tirx.BufferStore) -> tirx.Stmt:
+    if callee(store.value) == _EFFECT:
+        return tirx.Evaluate(store.value.args[1])
+    if callee(store.value) == _STORE:
+        _, place, value, wanted = store.value.args
+        array = place.source if HAS_S_TIR else place.buffer
+        return tirx.IfThenElse(wanted, tirx.BufferStore(array, value, place.indices), None)
     return store

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 
+from ..ops.compat import tirx
 from ..planner import plan as geometry
 from ..planner.plan import WARP, Plan
 from ..support.dtypes import ITEMSIZE, register_dtype

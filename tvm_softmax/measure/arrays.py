@@ -64,7 +64,7 @@ class Arrays:
         self._scalar = _SCALAR if scalar is None else scalar
         arrays = {name: o for name, o in workload.arguments.items() if o.role != "scalar"}
         pitches = {
-            name: ceil_div(self._span(name) * each.itemsize, _ALIGNMENT) * _ALIGNMENT
+            name: ceil_div(self.workload.span(name) * each.itemsize, _ALIGNMENT) * _ALIGNMENT
             for name, each in arrays.items()
         }
         largest = pitches.get(workload.lead.name) or max(pitches.values())
@@ -102,15 +102,6 @@ class Arrays:
 
         return interpret(workload.graph, (len(self._rows[0]), evaluate(workload.length, {})), load)
 
-    def _span(self, name: str) -> int:
-        def span(operand: Any) -> int:
-            *outer, last = self._extents
-            pairs = zip((*outer, last // operand.repeats), operand.strides, strict=True)
-            last = operand.skipped + sum(max((extent - 1) * step, 0) for extent, step in pairs)
-            return max(last + 1, operand.size)
-
-        return max(span(each) for each in self.workload.operands if each.name == name)
-
     def _allocate(self, name: str, pitch: int) -> None:
         self._base[name] = self.machine.allocate(pitch * self.sets, self._owner)
         self._pitch[name] = pitch
@@ -122,7 +113,9 @@ class Arrays:
 
     def _fill(self, name: str) -> Any:
         """Gives the pattern that its elements repeat."""
-        pattern = _pattern(self.workload, name, min(self._span(name), _PERIOD), self._positive)
+        pattern = _pattern(
+            self.workload, name, min(self.workload.span(name), _PERIOD), self._positive
+        )
         base, size = self._base[name], self._pitch[name] * self.sets
         self.machine.launch(SOURCE, "repeat", base, size, self._on_machine(pattern), pattern.nbytes)
         return pattern
@@ -193,7 +186,7 @@ class Arrays:
             counts = each.role == "rows" and each.itemsize >= 4 and np.min(sample.exact[0]) >= 0
             if not (is_float(each.dtype) or each.dtype == "bool" or counts):
                 continue
-            out, count = self._base[each.name], self._span(each.name)
+            out, count = self._base[each.name], self.workload.span(each.name)
             machine.launch(SOURCE, "find_poison", self._flag, out, count, each.itemsize)
         machine.download(found, self._flag)
         if found[0]:

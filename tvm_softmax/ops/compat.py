@@ -15,6 +15,9 @@ import tvm  # noqa: E402
 
 HAS_S_TIR = hasattr(tvm, "s_tir")
 tir: Any = getattr(tvm, "tirx", None) or tvm.tir
+# TVM 0.27 has two packages where 0.19 has one.
+tirx: Any = tir
+s_tir: Any = getattr(tvm, "s_tir", tir)
 
 
 def require_current(feature: str) -> None:
@@ -75,6 +78,25 @@ def with_zeros(expression: Any, variables: Iterable[Any]) -> Any:
     for variable in variables:
         analyzer.bind(variable, tir.const(0, dtype_of(variable)))
     return analyzer.simplify(expression)
+
+
+def builtin(name: str) -> str:
+    return f"tirx.{name}" if HAS_S_TIR else f"tir.{name}"
+
+
+def replaced(statement: Any, kind: type, change: Any) -> Any:
+    """`statement` with `change` applied to each node of that kind, innermost first."""
+    if HAS_S_TIR:
+        return sys.modules["tvm_ffi"].structural_map(statement, (kind, change))
+    return tir.stmt_functor.ir_transform(statement, None, change, [f"tir.{kind.__name__}"])
+
+
+def allocating(buffers: Any, statement: Any) -> Any:
+    if HAS_S_TIR:
+        return tir.stmt_seq(*map(tir.AllocBuffer, buffers), statement)
+    for buffer in buffers:
+        statement = tir.Allocate(buffer.data, buffer.dtype, buffer.shape, True, statement)
+    return statement
 
 
 def structural_equal(first: Any, second: Any) -> bool:

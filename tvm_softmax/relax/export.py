@@ -13,7 +13,7 @@ from ..codegen.lowering import compiling_with
 from ..cuda import toolkit
 from ..support.errors import DeviceError, MissingPartError
 from ..support.files import atomic_path
-from .onnx.importing import first_line
+from ..support.onnx_files import first_line
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from ..planner.devices import parse_device
 from ..runtime.host import notice_of_emulation
 from ..runtime.targets import tvm_target
 from ..support.errors import DeviceError, MissingPartError
+from ..support.onnx_files import first_line
 from .emulation import EmulatedModel
 from .export import failing_in_one_line
-from .onnx.importing import first_line
 from .passes import pipeline
 
 # Is told of each call that the model makes: its name, whether it is yet to run, and its arguments.

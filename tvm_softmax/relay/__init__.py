@@ -11,6 +11,7 @@ from .ansor import hardware_params, search_task, sketch_rule  # noqa: E402
 from .precision import mixed_precision  # noqa: E402
 from .schedules import schedule  # noqa: E402
 from .strategy import override, register, unregister  # noqa: E402
+from .tune import tune_tasks  # noqa: E402
 
 schedule_softmax = schedule_log_softmax = schedule_reduce = schedule_elementwise = schedule
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "schedule_softmax",
     "search_task",
     "sketch_rule",
+    "tune_tasks",
     "unregister",
 ]

@@ -51,7 +51,7 @@ def relay_module(problem: DenseCall) -> Any:
 
 def task_for(problem: DenseCall, target: Any) -> Any:
     """Extracted from a model, so that its key is the one that `relay.build` looks up."""
-    problem.traced()
+    problem.check()
     with override():
         options = {"hardware_params": hardware_params(), "include_simple_tasks": True}
         (task,), _ = auto_scheduler.extract_tasks(relay_module(problem), {}, target, **options)
@@ -75,7 +75,7 @@ def search_task(
 
 def _spatial_graph(task: Any) -> Graph | None:
     try:
-        graph = read([task.compute_dag.ops[-1].output(0)])
+        graph = read([x for x in task.compute_dag.tensors if hasattr(x.op, "body")])
     except Declined:
         return None
     is_plain = all(each.op.num_outputs == 1 for each in (graph.output, *graph.reductions))

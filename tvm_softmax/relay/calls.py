@@ -45,15 +45,21 @@ class DenseCall(NamedTuple):
     def workload(self) -> Workload:
         return describe(self.op, {"x": dense(self.shape, self.dtype)}, self.axes)[0]
 
-    @lru_cache(maxsize=256)  # noqa: B019
-    def traced(self) -> tuple[Graph, list[Tensor]]:
-        """The graph, and the arguments of its kernel. Raises `Declined`."""
+    def check(self) -> None:
+        """Raises `Declined` where stock's definition is to stay. A dynamic size is None."""
         if self.op not in DEFINITIONS.values():
             raise Declined(f"Relay has no {self.op} to override")
         if self.dtype not in FLOATS:
             raise Declined(f"{self.dtype} is not a floating-point type")
-        if 0 in self.shape or not self.shape:
+        if 0 in self.shape or {*self.shape} <= {1}:
             raise Declined("it has at most one element")
+        if {self.shape[axis] for axis in self.axes} == {1}:
+            raise Declined("its axis has one element")
+
+    @lru_cache(maxsize=256)  # noqa: B019
+    def traced(self) -> tuple[Graph, list[Tensor]]:
+        """The graph, and the arguments of its kernel. Raises `Declined`."""
+        self.check()
         x = te.placeholder(self.shape, self.dtype, "x")
         graph = read([self.define(x)])
         return graph, [x, graph.output]
@@ -64,7 +70,11 @@ class DenseCall(NamedTuple):
         TVM 0.19 converts the bits of a plain bfloat16 copy as an integer. And if each pass widened
         float16 for itself, the compiler would compute every exponential twice.
         """
-        held = self.workload.is_spatial and self.workload.kind == "normalize"
+        held = (
+            None not in self.shape
+            and self.workload.is_spatial
+            and self.workload.kind == "normalize"
+        )
         if self.dtype == "bfloat16" or (self.dtype == "float16" and held):
             narrow, attrs = x, {WIDENED_FROM: self.dtype}
             x = te.compute(x.shape, lambda *i: narrow(*i).astype("float32"), "widened", attrs=attrs)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import tvm
 from tvm import te, tir
+from tvm.runtime import _ffi_node_api
 
 from ..ops.reader import read_tensors
 from ..ops.stages import WIDENED_FROM, Tensor, known
@@ -15,7 +17,7 @@ from ..planner.plan import index_dtype
 from ..support.dtypes import FLOATS
 from ..workload.describing import describe
 from ..workload.expressions import NotRowWiseError
-from ..workload.layouts import NUMBER, dense
+from ..workload.layouts import NUMBER, Layout, dense_strides
 from ..workload.workload import Workload
 
 
@@ -23,8 +25,23 @@ class Declined(Exception):
     """The reason why something is left to another schedule."""
 
 
+class Group(NamedTuple):
+    """A graph as the code generator takes it."""
+
+    workload: Workload
+    # The tensor or variable behind each of the workload's arguments, and each of its symbols.
+    arguments: Mapping[str, Any]
+    sizes: Mapping[str, Any]
+
+    @property
+    def can_be_timed(self) -> bool:
+        return not self.sizes and all(isinstance(x, te.Tensor) for x in self.arguments.values())
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A graph whose own loops schedule primitives can cut."""
+
     workload: Workload
     output: Tensor
     # The dimensions of the output that run along a row.
@@ -148,26 +165,74 @@ def _check_loops(tensors: Sequence[Tensor], kept: list[int], reduced: list[int])
             raise Declined(f"{op.name} has a reducer that reads a result after updating it")
 
 
-def _described(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> tuple[Workload, Any]:
-    """The workload on dense arrays, and whether each axis of the output is reduced."""
-    computed = [tensor for tensor in tensors if isinstance(tensor.op, te.ComputeOp)]
-    # Threads follow the loops, so what is rearranged before the reductions counts as an array.
-    moved = {tensor.op for tensor in computed if _moves(tensor)} - _from_reductions_on(tensors)
+def changed(node: Any, **changes: Any) -> Any:
+    """A copy of one of TVM's objects, with other values in some fields."""
+    names = _ffi_node_api.NodeListAttrNames(node)
+    fields = {name: _ffi_node_api.NodeGetAttr(node, name) for name in map(names, range(names(-1)))}
+    return tvm.ir.make_node(type(node).__name__, **fields | changes)
+
+
+def _stretched(tensors: Sequence[Tensor]) -> dict[Any, Any]:
+    """The extent of the loop along each dynamic size. Relay lets a size of 1 broadcast to it."""
+    found: dict[Any, Any] = {}
+    for op in (tensor.op for tensor in reversed(tensors) if isinstance(tensor.op, te.ComputeOp)):
+        extents = {axis.var: axis.dom.extent for axis in (*op.axis, *op.reduce_axis)}
+        for load in nodes_in(tir.ProducerLoad, *op.body):
+            for index, size in zip(load.indices, load.producer.shape, strict=True):
+                if index in extents and not isinstance(size, tir.IntImm):
+                    found.setdefault(size, found.get(extents[index], extents[index]))
+    return found
+
+
+def _group(outs: Sequence[Tensor], moved: Container[Any] = ()) -> tuple[Group, Any]:
+    """Also whether each axis of the output is reduced. The stages in `moved` count as arrays."""
+    # What is reduced comes first, and so leads the workload.
+    tensors = stages([*filter(is_reduction, stages(outs)), *outs])
     read = [*(each for tensor in tensors for each in tensor.op.input_tensors), *outs]
     sources = {x.op: x for x in read if isinstance(x.op, te.PlaceholderOp) or x.op in moved}
-    for op in (tensor.op for tensor in computed):
+    sized = {var for x in read for var in nodes_in(tir.Var, *x.shape)}
+    for op in (tensor.op for tensor in tensors if isinstance(tensor.op, te.ComputeOp)):
         free = tir.analysis.undefined_vars(op.body[0], [axis.var for axis in op.axis])
-        sources |= zip(free, free, strict=True)
+        sources |= {var: var for var in free if var not in sized}
     inputs = {f"input{n}": each for n, each in enumerate(sources.values())}
-    layouts = {
-        name: dense(static_shape(each), each.dtype) if isinstance(each, te.Tensor) else NUMBER
-        for name, each in inputs.items()
-    }
+    stretched = _stretched(tensors)
+
+    def as_walked(x: Any) -> Any:
+        is_array = isinstance(x, te.Tensor)
+        return changed(x, shape=[stretched.get(n, n) for n in x.shape]) if is_array else x
+
     try:
-        reading, _ = read_tensors(inputs, outs)
+        reading, translator = read_tensors({n: as_walked(x) for n, x in inputs.items()}, outs)
     except NotRowWiseError as reason:
         raise Declined(reason) from None
-    return describe(reading, layouts)[0], reading.reduced
+
+    def layout(x: Any, may_stretch: bool = True) -> Layout:
+        if not isinstance(x, te.Tensor):
+            return NUMBER
+        shape = tuple(map(translator.size, x.shape))
+        strides = list(dense_strides(shape))
+        for dim, size in enumerate(x.shape):
+            if may_stretch and translator.size(stretched.get(size, size)) != shape[dim]:
+                strides[dim] *= translator.size((size > 1).astype("int32"))
+        return Layout(shape, tuple(strides), x.dtype)
+
+    layouts = {name: layout(each) for name, each in inputs.items()}
+    workload, _ = describe(reading, layouts, [layout(out, False) for out in outs])
+    given = inputs | {each.name: out for each, out in zip(workload.outputs, outs, strict=True)}
+    arguments = {name: given[name] for name in workload.arguments}
+    sizes = {name: translator.sizes[name] for name in workload.symbols}
+    return Group(workload, arguments, sizes), reading.reduced
+
+
+def read_group(outs: Sequence[Tensor]) -> Group:
+    """Raises `Declined` unless the graph is row-wise."""
+    if any(isinstance(out.op, te.PlaceholderOp) for out in outs):
+        raise Declined("it is not made of plain te.compute stages")
+    ops = dict.fromkeys(out.op for out in outs)
+    group, _ = _group([op.output(n) for op in ops for n in range(op.num_outputs)])
+    if group.workload.rows * group.workload.length in (0, 1):
+        raise Declined("it has at most one element")
+    return group
 
 
 def read(outs: Sequence[Tensor]) -> Graph:
@@ -176,15 +241,14 @@ def read(outs: Sequence[Tensor]) -> Graph:
     for tensor in tensors:
         static_shape(tensor)
     reductions = [tensor for tensor in tensors if is_reduction(tensor)]
-    # What is reduced comes first, and so leads the workload.
-    workload, is_reduced = _described(stages([*reductions, *outs]), outs)
+    # Threads follow the loops, so what is rearranged before the reductions counts as an array.
+    moved = {t.op for t in tensors if isinstance(t.op, te.ComputeOp) and _moves(t)}
+    (workload, *_), is_reduced = _group(outs, moved - _from_reductions_on(tensors))
     if any(out.op != output.op for out in outs):
         raise Declined("its outputs are written by several stages")
     inlined = [tensor for tensor in tensors[:-1] if not is_reduction(tensor)]
     if not tensors or any(not isinstance(t.op, te.ComputeOp) or t.op.body[1:] for t in inlined):
         raise Declined("it is not made of plain te.compute stages")
-    if workload.symbols:
-        raise Declined("its shape is dynamic")
     if workload.rows * workload.length in (0, 1):
         raise Declined("it has at most one element")
     if index_dtype(workload) != "int32":

@@ -1,6 +1,6 @@
 """The planner's plans, narrowed to what a `te.Schedule` can say.
 
-TVM 0.19 has no clusters, and cannot peel the ends off a row. Its bound inference needs every
+Primitives have no clusters, and cannot peel the ends off a row. Bound inference needs every
 vector to lie within the innermost axis, and gives a thread one vector across the positions.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import planner
 from ..planner import space
-from ..planner.devices import DEFAULT_ARCH, Device, parse_device
+from ..planner.devices import DEFAULT_ARCH, PORTABLE_CLUSTER, Device, parse_device
 from ..planner.plan import LARGEST_BLOCK, WARP, Plan
 from ..planner.registers import registers_per_element
 from ..support.dtypes import ITEMSIZE
@@ -29,12 +29,17 @@ _BUSY_THREADS = 256
 _MOST_UNROLLED = 32
 
 
-def device_of(target: Any) -> Device:
-    """The GPU that `target` names, as one without clusters."""
+def with_clusters(target: Any) -> Device:
+    """The GPU that `target` names. TVM 0.19's runtime cannot ask for the largest clusters."""
     try:
-        device = parse_device(target)
-    except ValueError:  # Plain "cuda" means sm_50. These schedules suit any card.
-        device = parse_device(DEFAULT_ARCH)
+        return replace(parse_device(target), cluster_room=PORTABLE_CLUSTER)
+    except ValueError:  # Plain "cuda" means sm_50. These plans suit any card.
+        return device_of(DEFAULT_ARCH)
+
+
+def device_of(target: Any) -> Device:
+    """The same GPU, as one without clusters."""
+    device = with_clusters(target)
     return replace(device, capability=min(device.capability, _LAST_WITHOUT_CLUSTERS))
 
 

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import tvm
-from tvm import te, topi
+from tvm import te, tir, topi
 
 from ..ops.stages import known
-from ..planner.plan import WARP, Plan
-from ..support.dtypes import FLOATS
-from . import maps, reductions, short_rows, templates
-from .graph import Declined, Graph, Tensor, is_reduction, read, stages
-from .plans import fit
-
-log = logging.getLogger("tvm_softmax.relay")
-# Stock TVM moves four float16 values at a time wherever their total count allows it.
-_STOCK_LANES = 4
+from ..planner.plan import WARP
+from . import templates
+from .choices import Choices, log
+from .graph import Declined, Tensor, is_reduction, nodes_in, read, read_group, stages
 
 
-def with_plan(graph: Graph, plan: Plan) -> Any:
-    plan = fit(graph, plan)
-    log.info("%s: %s", graph.workload, plan, extra={"plan": plan})
-    schedule = te.create_schedule(graph.output.op)
-    family = {"map": maps, "short-rows": short_rows}.get(plan.family, reductions)
-    family.apply(schedule, graph, plan)
-    for tensor in graph.inlined:
-        schedule[tensor].compute_inline()
-    return schedule
+def choices_for(outs: Sequence[Tensor], target: Any) -> Choices:
+    """Raises `Declined` unless the graph is row-wise."""
+    group, graph = read_group(outs), None
+    with suppress(Declined):
+        graph = None if group.sizes else read(outs)
+    return Choices(group, graph, target)
 
 
 def planned(outs: Sequence[Tensor], relay_op: Any = None) -> Any:
     """The schedule of the best record, or of the planner's choice. Raises `Declined`."""
-    graph, dtype = read(outs), outs[0].dtype
-    if graph.workload.kind == "map":
-        if dtype not in FLOATS:
-            raise Declined(f"{dtype} is not a floating-point type")
-        whole: Any = graph.workload.rows
-        if dtype == "float16" and whole % _STOCK_LANES == 0 and graph.last_extent % _STOCK_LANES:
-            raise Declined("its last axis is not a whole number of vectors")
-        if dtype == "bfloat16" and not graph.streams[graph.output.op]:
-            raise Declined("its bfloat16 inputs cannot be loaded as vectors")
-    return with_plan(graph, templates.plan_for(graph, relay_op))
+    choices = choices_for(outs, tvm.target.Target.current())
+    return choices.schedule(templates.plan_for(choices, relay_op))
 
 
 def stage_by_stage(outs: Sequence[Tensor]) -> Any:
@@ -53,8 +37,10 @@ def stage_by_stage(outs: Sequence[Tensor]) -> Any:
     external = [tensor for tensor in tensors if not isinstance(tensor.op, te.ComputeOp)]
     stored = {each.op for each in (*outs, *(x for t in external for x in t.op.input_tensors))}
     for tensor in (tensor for tensor in tensors if isinstance(tensor.op, te.ComputeOp)):
-        op, sizes = tensor.op, known([axis.dom.extent for axis in tensor.op.reduce_axis])
-        if op.num_outputs == 1 and None not in sizes and math.prod(sizes) > WARP:
+        op, extents = tensor.op, [axis.dom.extent for axis in tensor.op.reduce_axis]
+        is_long = None in known(extents) or math.prod(known(extents)) > WARP
+        varies = {*nodes_in(tir.Var, *extents)} & {axis.var for axis in op.axis}
+        if op.num_outputs == 1 and is_long and not varies:
             topi.cuda.reduction._schedule_reduce(op, schedule)
         elif op.num_outputs > 1 or is_reduction(tensor) or op in stored:
             topi.cuda.injective.schedule_injective_from_existing(schedule, tensor)

@@ -10,11 +10,13 @@ from typing import Any
 import tvm
 from tvm import auto_scheduler, relay
 from tvm.relay.backend import te_compiler
-from tvm.relay.op import OpPattern, OpStrategy
+from tvm.relay.op import OpStrategy
 
+from ..ops.stages import known
 from ..support.dtypes import FLOATS
+from . import fusion
 from .calls import DEFINITIONS, EXTREMES, DenseCall
-from .graph import Declined, Tensor, static_shape
+from .graph import Declined, Tensor
 from .schedules import log, planned, stage_by_stage
 
 _STRATEGY, _LEGALIZE = "FTVMStrategy", "FTVMLegalize"
@@ -37,9 +39,9 @@ def _axes(attrs: Any, rank: int) -> tuple[int, ...]:
 
 
 def _definition(op: str, attrs: Any, x: Tensor, out_dtype: str) -> Callable[..., list[Tensor]]:
-    shape = static_shape(x)
+    shape = known(x.shape)
     problem = DenseCall(op, shape, _axes(attrs, max(len(shape), 1)), str(x.dtype))
-    problem.traced()
+    problem.check()
     if getattr(attrs, "select_last_index", False):
         raise Declined("it selects the last of equals")
     options = {} if out_dtype in FLOATS else {"out_dtype": out_dtype}
@@ -55,7 +57,8 @@ def _strategy(name: str, stock: Any) -> Any:
         options = [each for case in theirs.specializations for each in case.implementations]
         best = max(options, key=lambda implementation: implementation.plevel)
         # The Ansor records that users have of these are keyed by stock's definitions.
-        is_stock = name in EXTREMES and auto_scheduler.is_auto_scheduler_enabled()
+        is_stock = name in EXTREMES and bool(auto_scheduler.is_auto_scheduler_enabled())
+        is_stock |= any(each.dtype not in FLOATS for each in inputs)
         op = None if is_stock else DEFINITIONS.get(name)
         try:
             compute = _definition(op, attrs, inputs[0], out_type.dtype) if op else best.compute
@@ -83,19 +86,31 @@ def _strategy(name: str, stock: Any) -> Any:
 
 def _log_of(value: Any) -> Any:
     """The logarithm of a softmax, perhaps reshaped, as a log_softmax. None for anything else."""
-    name = getattr(value.op, "name", "") if isinstance(value, relay.Call) else ""
+    value = fusion.opened(value)
+    name = fusion.name_of(value)
     if name in ("nn.softmax", "nn.fast_softmax"):
-        return relay.nn.log_softmax(value.args[0], int(value.attrs.axis))
+        call = relay.nn.log_softmax(value.args[0], int(value.attrs.axis))
+        return fusion.with_resize(call) or call
     if name == "reshape" and (inner := _log_of(value.args[0])) is not None:
         return relay.Call(value.op, [inner], value.attrs)
     return None
 
 
-def _legalize_log(stock: Any) -> Callable[..., Any]:
-    """The ONNX importer writes LogSoftmax as softmax then log, which loses small probabilities."""
+_REWRITES: dict[str, Callable[[Any], Any]] = {
+    # The ONNX importer writes LogSoftmax as softmax then log, which loses small probabilities.
+    "log": lambda call: _log_of(call.args[0]),
+    **dict.fromkeys(fusion.NORMS, lambda call: fusion.enclosed(call, [*dict.fromkeys(call.args)])),
+    **dict.fromkeys(DEFINITIONS.keys() - {"sigmoid"}, fusion.with_resize),
+    "cast": fusion.with_indices,
+    "nn.l2_normalize": fusion.l2_norm,
+    **dict.fromkeys(("multiply", "divide"), fusion.written_out_norm),
+}
 
+
+def _legalize(name: str, stock: Any) -> Callable[..., Any]:
     def legalize(attrs: Any, inputs: Sequence[Any], types: Sequence[Any]) -> Any:
-        rewritten = _log_of(inputs[0]) if _is_cuda(tvm.target.Target.current()) else None
+        call = relay.Call(tvm.ir.Op.get(name), inputs, attrs)
+        rewritten = _REWRITES[name](call) if _is_cuda(tvm.target.Target.current()) else None
         return stock(attrs, inputs, types) if rewritten is None and stock else rewritten
 
     return legalize
@@ -104,9 +119,8 @@ def _legalize_log(stock: Any) -> Callable[..., Any]:
 def _overridden_ops() -> Iterator[str]:
     for name in map(str, tvm.ir.Op.list_op_names()):
         op = tvm.ir.Op.get(name)
-        is_map = op.get_attr("TOpPattern") in (OpPattern.ELEMWISE, OpPattern.BROADCAST)
-        # Relay lowers each norm to a mean, a variance and maps.
-        if (name in (*DEFINITIONS, "variance") or is_map) and op.get_attr(_STRATEGY) is not None:
+        is_ours = name in (*DEFINITIONS, "variance") or fusion.is_map(op)
+        if is_ours and op.get_attr(_STRATEGY) is not None:
             yield name
 
 
@@ -125,8 +139,9 @@ def register() -> None:
         for name in _overridden_ops():
             stock = _stock[name, _STRATEGY] = tvm.ir.Op.get(name).get_attr(_STRATEGY)
             _set(name, _STRATEGY, _strategy(name, stock))
-        stock = _stock["log", _LEGALIZE] = tvm.ir.Op.get("log").get_attr(_LEGALIZE)
-        _set("log", _LEGALIZE, _legalize_log(stock))
+        for name in _REWRITES:
+            stock = _stock[name, _LEGALIZE] = tvm.ir.Op.get(name).get_attr(_LEGALIZE)
+            _set(name, _LEGALIZE, _legalize(name, stock))
         te_compiler.get().clear()
 
 

@@ -1,38 +1,49 @@
-"""The AutoTVM template: its one knob holds a plan, and its fallback is the planner's choice."""
+"""The AutoTVM templates: one knob holds a plan, and the fallback is the planner's choice."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import fields
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import tvm
-from tvm import autotvm
+from tvm import autotvm, te
 
 from ..planner.plan import FAMILIES, Plan
 from ..support.dtypes import FLOATS
+from ..workload import serial
+from ..workload.sizes import evaluate
 from ..workload.workload import Workload
-from . import plans
-from .calls import DEFINITIONS, DenseCall
-from .graph import Graph
+from .calls import DenseCall
+from .choices import Choices, Generated
+from .graph import Group
 
 # The version is that of the task's arguments and of the knob's fields.
-NAME = "tvm_softmax_v1.cuda"
+NAME, GRAPH_NAME = "tvm_softmax_v1.cuda", "tvm_softmax_graph_v1.cuda"
 _KNOB = "plan"
-_FIELDS = ("threads", "vector", "items", "axis_threads", "position_threads", "parts", "streamed")
+# After the family. The first release's records end before "generated".
+_FIELDS = ["threads", "vector", "items", "axis_threads", "position_threads", "parts", "streamed"]
+_FIELDS += ["generated", *(f.name for f in fields(Plan)[1:] if f.name not in _FIELDS)]
+_FLAGS = [each.name for each in fields(Plan) if each.type == "bool"]
+# What each task that has the knob schedules, by its `config_space`.
+CHOICES: WeakKeyDictionary[Any, Choices] = WeakKeyDictionary()
 
 
 def _numbers(plan: Plan) -> list[int]:
-    return [FAMILIES.index(plan.family), *(int(getattr(plan, field)) for field in _FIELDS)]
+    values = vars(plan) | {"generated": isinstance(plan, Generated)}
+    return [FAMILIES.index(plan.family), *(int(values[field]) for field in _FIELDS)]
 
 
 def plan_of(config: Any) -> Plan:
     family, *numbers = config[_KNOB].size
-    fields = dict(zip(_FIELDS, numbers, strict=True))
-    return Plan(FAMILIES[family], streamed=bool(fields.pop("streamed")), **fields)
+    pairs = zip(_FIELDS, numbers, strict=False)
+    values = {field: bool(number) if field in _FLAGS else number for field, number in pairs}
+    return (Generated if values.pop("generated", 0) else Plan)(FAMILIES[family], **values)
 
 
-def _stored_name(workload: Workload) -> str:
+def _stored_name(workload: Workload) -> str | None:
     """The operator whose records serve a graph, whatever is fused around its reductions."""
     results = [reduction.results[0] for reduction in workload.graph.reductions]
     logged = any(n.op.endswith("log") and n.args[0] in results for n in workload.graph.nodes)
@@ -40,7 +51,7 @@ def _stored_name(workload: Workload) -> str:
         ("map",): "sigmoid",
         ("reduce", "sum"): "reduce_sum",
         ("normalize", "max", "sum"): "log_softmax" if logged else "softmax",
-    }.get((workload.kind, *(result.op for result in results)), workload.name)
+    }.get((workload.kind, *(result.op for result in results)))
 
 
 def _task_arguments(workload: Workload) -> tuple[Any, ...]:
@@ -55,40 +66,77 @@ def _task_arguments(workload: Workload) -> tuple[Any, ...]:
     return _stored_name(workload), shape, flags, dtype
 
 
+def _task_of(choices: Choices) -> tuple[str, tuple[Any, ...]]:
+    """The template and its arguments."""
+    if choices.graph:
+        op, *_, dtype = arguments = _task_arguments(choices.graph.workload)
+        if op and dtype in FLOATS:
+            return NAME, arguments
+    return GRAPH_NAME, (serial.dumps(choices.group.workload),)
+
+
+def _configured(choices: Choices) -> Plan | None:
+    """Gives the template that is running its knob, and reads it."""
+    config = autotvm.get_config()
+    if type(config) is autotvm.task.ConfigSpace:
+        # A split knob, because the cost model sees each of its numbers, and a record stores them.
+        numbers = [_numbers(plan) for plan in choices.candidates()]
+        options = {"policy": "candidate", "num_outputs": len(numbers[0]), "candidate": numbers}
+        config.define_split(_KNOB, config.axis(1), **options)
+        workload = choices.group.workload
+        config.add_flop(evaluate(workload.rows * workload.length, {}))
+        CHOICES[config] = choices
+    return None if config.is_fallback else plan_of(config)
+
+
 @autotvm.template(NAME)
-def _template(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> Any:
-    from .schedules import with_plan
+def _operator(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> Any:
+    from .schedules import planned
 
-    axes, config = tuple(axis for axis, flag in enumerate(reduced) if flag), autotvm.get_config()
-    graph, tensors = DenseCall(op, shape, axes, dtype).traced()
-    space = plans.candidates(graph, plans.device_of(tvm.target.Target.current()))
-    # A split knob, because the cost model sees each of its numbers, and a record stores them.
-    numbers = [_numbers(plan) for plan in space]
-    options = {"policy": "candidate", "num_outputs": len(numbers[0]), "candidate": numbers}
-    config.define_split(_KNOB, config.axis(1), **options)
-    config.add_flop(math.prod(shape))
-    return with_plan(graph, space[0] if config.is_fallback else plan_of(config)), tensors
+    axes = tuple(axis for axis, flag in enumerate(reduced) if flag)
+    _, tensors = DenseCall(op, shape, axes, dtype).traced()
+    return planned(tensors[1:]), tensors
 
 
-def create_task(problem: DenseCall, target: Any) -> Any:
-    return autotvm.task.create(NAME, _task_arguments(problem.workload), target)
+@autotvm.template(GRAPH_NAME)
+def _graph(text: str) -> Any:
+    """The generator needs no more of a graph than its workload, so the arrays are flat."""
+    workload = serial.loads(text)
+    arrays = {
+        name: te.placeholder((workload.span(name),), each.dtype, name)
+        for name, each in workload.arguments.items()
+    }
+    choices = Choices(Group(workload, arrays, {}), None, tvm.target.Target.current())
+    return choices.schedule(_configured(choices)), [*arrays.values()]
 
 
-def plan_for(graph: Graph, relay_op: Any = None) -> Plan:
-    """The plan of the best record in force. While tasks are being extracted, adds this one."""
-    target, arguments = tvm.target.Target.current(), _task_arguments(graph.workload)
-    chosen = plans.choose(graph, plans.device_of(target))
-    if arguments[0] not in DEFINITIONS.values() or arguments[-1] not in FLOATS:
-        return chosen
+def plan_for(choices: Choices, relay_op: Any = None) -> Plan | None:
+    """The plan of the record in force, if any. While tasks are being extracted, adds this one."""
+    if not choices.group.can_be_timed:
+        return None
+    if relay_op is None and isinstance(autotvm.DispatchContext.current, autotvm.task.ApplyConfig):
+        return _configured(choices)
+    name, arguments = _task_of(choices)
     extraction = autotvm.task.TaskExtractEnv.current
     if extraction is not None and extraction.tracing:
         wanted = extraction.wanted_relay_ops
         if wanted is None or relay_op in wanted:
-            extraction.add_task(NAME, arguments)
+            extraction.add_task(name, arguments)
     # A workload with no record is no cause for AutoTVM's warning.
     before, autotvm.GLOBAL_SCOPE.silent = autotvm.GLOBAL_SCOPE.silent, True
     try:
-        config = autotvm.DispatchContext.current.query(target, (NAME, *arguments))
+        config = autotvm.DispatchContext.current.query(choices.target, (name, *arguments))
     finally:
         autotvm.GLOBAL_SCOPE.silent = before
-    return chosen if config.is_fallback else plan_of(config)
+    return None if config.is_fallback else plan_of(config)
+
+
+def create_task(problem: DenseCall, target: Any) -> Any:
+    """The task of a Relay model of that one operator."""
+    from .schedules import choices_for
+
+    x = te.placeholder(problem.shape, problem.dtype, "x")
+    # Relay's indices are int32.
+    options: Any = {} if problem.workload.outputs[0].dtype in FLOATS else {"out_dtype": "int32"}
+    choices = choices_for([problem.define(x, **options)], target)
+    return autotvm.task.create(*_task_of(choices), target)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,20 @@ import tvm
 from tvm import auto_scheduler, autotvm
 from tvm.auto_scheduler import measure_record
 
-from ..planner.logs import FAILED_SECONDS, Trial, best_first
+from ..planner.logs import FAILED_SECONDS, Trial
+from ..planner.plan import Plan
 from ..support.errors import MissingPartError, import_optional
-from ..support.files import write_text
+from ..support.files import PathLike
 from ..tuning import loop
 from ..tuning.job import Job, Outcome
 from ..tuning.pool import Runners
 from ..tuning.runner import Json
 from ..tuning.worker import CallError
-from ..workload.workload import Workload
-from . import ansor, plans, templates
-from .calls import DEFINITIONS, DenseCall
+from . import ansor, templates
 from .graph import Declined
 from .launches import launches_of
-from .schedules import with_plan
+from .logs import Log
+from .tasks import by_name, of_workload, retargeted
 
 # How many candidates are measured between two trainings of the cost model.
 _ROUND = 8
@@ -39,55 +38,24 @@ _POPULATION = 64
 _one_build = threading.Lock()
 
 
-def _problem(workload: Workload) -> DenseCall:
-    problem = DenseCall.of(workload)
-    if problem.op in DEFINITIONS.values() and problem.workload != workload:
-        raise Declined("Relay's operators take one dense array, and keep its type")
-    # Ansor's key is the whole computation, with its axes as the model has them.
-    return DenseCall(problem.op, *workload.origin, problem.dtype) if workload.origin else problem
-
-
-def _earlier_trials(path: Path, decode: Callable[[str], Trial | None]) -> list[Trial]:
-    """Also leaves the file as TVM's own readers need it, with every line that it had."""
-    if not path.exists():
-        return []
-    lines, trials = path.read_text("utf-8-sig", "replace").split("\n"), []
-    for number, line in enumerate(lines, 1):
-        try:
-            trials += [decode(line)] if line.strip() and not line.startswith("#") else []
-        except (ValueError, LookupError, TypeError, RuntimeError):
-            if number < len(lines) or not line.startswith("{"):
-                raise ValueError(f"line {number} of {path} is not a record of this tuner") from None
-            lines[-1] = f"# cut off: {line}"
-    text = "".join(f"{line.strip()}\n" for line in lines if line.strip())
-    if text.encode() != path.read_bytes():
-        write_text(path, text)
-    return [trial for trial in trials if trial]
-
-
 class _Task:
     at_once = 1
-    # Each tuner's own. `_pair` gives TVM's input and result of a trial, and `_learn` takes those.
+    # Each tuner's own. `_decode` gives None for a record of another task.
     _start: Any
     _propose: Any
-    _pair: Any
     _learn: Any
     _encode: Any
     _decode: Any
 
-    def __init__(self, job: Job, runners: Runners, workload: Workload) -> None:
-        arch = runners.device.arch
-        self._target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
-        try:
-            self._problem = _problem(workload)
-            self._graph, self._tensors = self._problem.traced()
-            self._start()
-        except Declined as reason:
-            raise loop.UntunableError(reason) from None
+    def __init__(self, job: Job, runners: Runners, task: Any) -> None:
+        self._arch = runners.device.arch
+        self._target = tvm.target.Target({"kind": "cuda", "arch": self._arch}, host="llvm")
+        self._task, self._choices = retargeted(task, self._target)
+        self.default = self._choices.default()
+        self._start()
         # TVM would apply any record that it is given, so the emulator's have a file of their own.
-        self._path = job.logs / f"{job.tuner}{'-emulator' * job.emulate}.json"
-        self.default = plans.choose(self._graph, plans.device_of(self._target))
-        self.earlier = [t for t in _earlier_trials(self._path, self._decode) if t.arch == arch]
+        self._log = Log(job.logs / f"{job.tuner}{'-emulator' * job.emulate}.json", self._own)
+        self.earlier = self._log.sift()
         self._trials: list[Trial] = []
         self.observe = self._trials.append
 
@@ -95,30 +63,39 @@ class _Task:
         learnt = 0
         while True:
             if self._trials:
-                self._learn(*map(list, zip(*map(self._pair, self._trials[learnt:]), strict=True)))
+                self._learn(self._trials[learnt:])
             learnt = len(self._trials)
             yield from self._propose()
             if len(self._trials) == learnt:
                 return
 
-    def record(self, trial: Trial) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(self._encode(trial) + "\n")
+    def _own(self, line: str) -> Trial | None:
+        trial = self._decode(line)
+        return trial if trial and trial.arch == self._arch else None
 
-    def _lower(self, candidate: Any) -> tuple[Any, Any]:
-        return with_plan(self._graph, candidate), self._tensors
+    def record(self, trial: Trial) -> None:
+        # Ansor has no record for the default, so its own wait until they have beaten that.
+        self._log.add(self._encode(trial), isinstance(trial.plan, Plan) or not trial.seconds)
+
+    def _schedule(self, candidate: Any) -> Any:
+        return self._choices.schedule(candidate)
 
     def compile(self, candidate: Any) -> Json:
+        tensors = [*self._choices.group.arguments.values()]
         try:
             with _one_build:
-                schedule, tensors = self._lower(candidate)
-                return launches_of(lambda: tvm.build(schedule, list(tensors), self._target))
+                schedule = self._schedule(candidate)
+                return launches_of(lambda: tvm.build(schedule, tensors, self._target))
         except (RuntimeError, ValueError) as error:  # TVM's errors, and its compiler's.
             raise CallError(f"compiling failed: {' '.join(str(error).split())[-300:]}") from None
 
     def conclude(self, remeasured: list[Trial]) -> Trial:
-        """TVM applies the fastest in the log, whatever a later timing says."""
-        return best_first([*self.earlier, *self._trials])[0]
+        """Leaves the winner as the fastest record, or no record if it has none."""
+        winner = loop.winner_of(remeasured, self.default)
+        own = [t.seconds for t in self._log.sift() if t.plan == winner.plan and t.seconds]
+        bar = min(own, default=FAILED_SECONDS)
+        self._log.sift(lambda trial: trial.plan == winner.plan or (trial.seconds or 0) > bar)
+        return winner
 
 
 def _result(trial: Trial) -> tuple[list[float], int]:
@@ -139,14 +116,17 @@ class _AutoTvm(_Task):
     """Its candidates are plans."""
 
     def _start(self) -> None:
-        self._task = templates.create_task(self._problem, self._target)
         space = self._task.config_space
         self._configs = {templates.plan_of(c): c for c in map(space.get, range(len(space)))}
         options = {"feature_type": "knob", "num_threads": 1, "optimizer": _Ranking()}
         self._tuner = autotvm.tuner.XGBTuner(self._task, plan_size=_ROUND, **options)
         # The planner's choice comes first, so that the best record is never slower than it.
         self._tuner.trials = [0]
-        self._learn = self._tuner.update
+
+    def _learn(self, trials: list[Trial]) -> None:
+        # A record of the first release may hold a plan that is no longer in the space.
+        if pairs := [self._pair(trial) for trial in trials if trial.plan in self._configs]:
+            self._tuner.update(*map(list, zip(*pairs, strict=True)))
 
     def _propose(self) -> list[Any]:
         return list(map(templates.plan_of, self._tuner.next_batch(_ROUND)))
@@ -159,12 +139,11 @@ class _AutoTvm(_Task):
         return str(autotvm.record.encode(*self._pair(trial)))
 
     def _decode(self, line: str) -> Trial | None:
-        """None for a record of another task."""
         measured, result = autotvm.record.decode(line)
-        ours = measured.task.workload == self._task.workload
-        # By its plan, not its index: the space may have changed since it was written.
-        if not ours or (plan := templates.plan_of(measured.config)) not in self._configs:
+        if measured.task.workload != self._task.workload:
             return None
+        # By its plan, not its index: the space may have changed since it was written.
+        plan = templates.plan_of(measured.config)
         return Trial(plan, None if result.error_no else result.costs[0], measured.target.arch)
 
 
@@ -181,10 +160,7 @@ class _Steps:
 
 class _Ansor(_Task):
     def _start(self) -> None:
-        self._task = ansor.task_for(self._problem, self._target)
-        if self._task.compute_dag.tensors[-1].dtype != self._graph.output.dtype:
-            raise Declined("Relay's operator gives another type")
-        model = auto_scheduler.XGBModel(verbose_eval=0, num_warmup_sample=_ROUND - 1)
+        model = self._model = auto_scheduler.XGBModel(verbose_eval=0, num_warmup_sample=_ROUND - 1)
         model.xgb_params["nthread"] = 1
         params = {
             "evolutionary_search_population": _POPULATION,
@@ -194,7 +170,9 @@ class _Ansor(_Task):
         self._policy = auto_scheduler.SketchPolicy(
             self._task, model, params, verbose=0, init_search_callbacks=[ansor.sketch_rule()]
         )
-        self._learn = model.update
+
+    def _learn(self, trials: list[Trial]) -> None:
+        self._model.update(*map(list, zip(*map(self._pair, trials), strict=True)))
 
     def _steps(self, state: Any) -> _Steps:
         line = self._encode(Trial(_Steps("", state), None, ""))
@@ -206,10 +184,10 @@ class _Ansor(_Task):
             states = [*self._policy.evolutionary_search(states, 4 * _ROUND), *states]
         return [s for s in dict.fromkeys(map(self._steps, states)) if s not in tried][:_ROUND]
 
-    def _lower(self, candidate: Any) -> tuple[Any, Any]:
+    def _schedule(self, candidate: Any) -> Any:
         if candidate == self.default:
-            return super()._lower(candidate)
-        return self._task.compute_dag.apply_steps_from_state(candidate.state)
+            return super()._schedule(candidate)
+        return self._task.compute_dag.apply_steps_from_state(candidate.state)[0]
 
     def _pair(self, trial: Trial) -> tuple[Any, Any]:
         result = auto_scheduler.MeasureResult(*_result(trial), "", 0, time.time())
@@ -226,11 +204,43 @@ class _Ansor(_Task):
         return Trial(self._steps(measured.state), seconds, measured.task.target.arch)
 
 
-def run(job: Job) -> list[Outcome]:
+def run(job: Job, given: Mapping[str, Any] | None = None) -> list[Outcome]:
+    """Tunes the job's workloads, or else the tasks `given` by name."""
     if tvm.get_global_func("target.build.cuda", allow_missing=True) is None:
         raise MissingPartError("Tuning needs a TVM 0.19 that was built with USE_CUDA.")
+    given, declined = dict(given or {}), {}
+    for name, workload in job.workloads.items():
+        try:
+            given[name] = of_workload(workload, job.tuner)
+        except Declined as reason:
+            declined[name] = Outcome(name, reason=str(reason))
+    workloads = {name: retargeted(task)[1].group.workload for name, task in given.items()}
+    # By identity: Ansor's tasks may differ where their workloads are equal.
+    task_of = {id(workloads[name]): task for name, task in given.items()}
     with ExitStack() as owner:
         runners = Runners(job, owner)
         import_optional("xgboost", "xgboost", "Tuning")
-        task = {"autotvm": _AutoTvm, "ansor": _Ansor}[job.tuner]
-        return loop.run(job, runners, partial(task, job, runners))
+        kind = {"autotvm": _AutoTvm, "ansor": _Ansor}[job.tuner]
+        outcomes = loop.run(
+            replace(job, workloads=workloads), runners, lambda w: kind(job, runners, task_of[id(w)])
+        )
+    found = declined | {outcome.name: outcome for outcome in outcomes}
+    return [found[name] for name in job.workloads or given]
+
+
+def tune_tasks(
+    tasks: Iterable[Any], logs: PathLike, *, trials: int = 64, emulate: bool = False
+) -> list[Outcome]:
+    """Tunes the row-wise ones among AutoTVM's or Ansor's tasks, as the command `tune` does."""
+    given = list(tasks)
+    kinds = {"autotvm": autotvm.task.Task, "ansor": auto_scheduler.SearchTask}
+    tuner = next((n for n, k in kinds.items() if all(isinstance(t, k) for t in given)), None)
+    if tuner is None:
+        raise TypeError("tasks must be all AutoTVM's, or all Ansor's")
+    if not isinstance(trials, int) or trials < 1:
+        raise ValueError(f"trials must be a whole number above 0, not {trials!r}")
+    if not (ours := by_name(given)):
+        raise ValueError("no task is row-wise: extract them under ts.relay.override()")
+    folder = Path(logs).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    return run(Job({}, folder, tuner, trials, emulate=emulate), ours)

@@ -29,6 +29,8 @@ from .worker import CallError
 _REMEASURED, _ROUNDS = 4, 3
 # Of a budget in seconds, this is kept for re-measuring, and as much again for the trials under way.
 _CLOSING_SECONDS = 0.5
+# A plan must win the re-measurement by this much to replace the default; less is noise.
+_MARGIN = 1.003
 _FAILURES_TO_GIVE_UP = 8
 _LARGEST_EMULATED = 1 << 22
 
@@ -57,6 +59,10 @@ class Task(Protocol):
 
     def conclude(self, remeasured: list[Trial]) -> Trial:
         """The one that the logs will give from now on."""
+
+
+def winner_of(remeasured: list[Any], default: Any) -> Trial:
+    return min(remeasured, key=lambda t: t.seconds / _MARGIN ** (t.plan == default))
 
 
 class _Tuning:

@@ -24,8 +24,6 @@ from .runner import Json
 from .worker import CallError, Worker, preload, without_torch
 
 _MOST_COMPILERS, _COMPILE_SECONDS = 16, 120
-# A plan must win the re-measurement by this much to replace the default; less is noise.
-_MARGIN = 1.003
 
 
 def _source_of(workload: Workload, plan: Plan, arch: str, machine: str | None) -> str:
@@ -88,7 +86,7 @@ class _Task:
         return {"plan": vars(plan), "source": self._source(plan)}
 
     def conclude(self, remeasured: list[Any]) -> Trial:
-        winner = min(remeasured, key=lambda t: t.seconds / _MARGIN ** (t.plan == self.default))
+        winner = loop.winner_of(remeasured, self.default)
         # The winner first, so that a job killed here cannot leave a loser alone in the lead.
         for trial in logs.best_first(t for t in remeasured if t.seconds >= winner.seconds):
             self.record(trial)

@@ -33,11 +33,20 @@ def reduced(
         "constant"
     }:
         return None
+    combiners = list(map(_without_nan_tests, combiners))
     starts = [_unbounded(each) for each in identities]
     # Some reducers make NaN of an infinite start, or of two parts without elements.
     return _results(terms, starts, combiners, where) or _results(
         terms, identities, _skipping(identities, combiners), where
     )
+
+
+def _without_nan_tests(combiner: Expression) -> Expression:
+    """A maximum keeps a NaN anyway. TVM 0.19's does only where the definition says so."""
+    inner = combiner
+    while inner.op == "select" and inner.args[0] is holds("isnan", inner.args[1]):
+        inner = inner.args[2]
+    return inner if inner.op in ("max_number", "min_number") else combiner
 
 
 def _skipping(starts: Sequence[Expression], combiners: Sequence[Expression]) -> list[Expression]:

@@ -143,6 +143,19 @@ class Workload:
         in_graph = (node.value for node in self.graph.nodes if node.op == "size")
         return names_in([*self.extents, *in_graph, *(s for o in self.operands for s in o.strides)])
 
+    def span(self, name: str) -> int:
+        """How many elements of that argument lie up to the last one used. Sizes must be known."""
+
+        extents: Any = self.extents
+
+        def reach(operand: Any) -> int:
+            *outer, last = extents
+            pairs = zip((*outer, last // operand.repeats), operand.strides, strict=True)
+            last = operand.skipped + sum(max((extent - 1) * step, 0) for extent, step in pairs)
+            return max(last + 1, operand.size)
+
+        return max(reach(each) for each in self.operands if each.name == name)
+
     def is_dense(self, operand: Operand) -> bool:
         dims = zip(self.extents, operand.strides, dense_strides(self.extents), strict=True)
         return operand.repeats == 1 and all(

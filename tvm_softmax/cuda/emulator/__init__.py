@@ -79,7 +79,7 @@ def run(
         ctypes.addressof(addresses),
         launch.grid,
         launch.block,
-        launch.cluster,
+        max(launch.cluster, declared[kernel].cluster),
         launch.dynamic_shared_bytes,
         ORDERS.index(settings.order),
         len(allowed),

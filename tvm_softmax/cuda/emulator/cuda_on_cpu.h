@@ -14,6 +14,7 @@
 #define __host__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __align__(n) __attribute__((aligned(n)))
 // The standard attribute may not follow `static`, which __shared__ expands to.
 #define alignas(n) __align__(n)

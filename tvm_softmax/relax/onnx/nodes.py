@@ -12,9 +12,10 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
+from ...support.onnx_files import first_line
 from .. import reducing
 from ..origins import with_nodes
-from .importing import first_line, identifier
+from .importing import identifier
 from .norms import NORMS
 from .resize import resize
 

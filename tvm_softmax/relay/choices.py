@@ -1,0 +1,106 @@
+"""The two ways to a graph's kernels, schedule primitives and the code generator, and when each."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te
+
+from .. import planner
+from ..planner import space
+from ..planner.plan import Case, Plan
+from ..support.dtypes import FLOATS
+from . import generated, maps, plans, reductions, short_rows
+from .graph import Graph, Group
+
+log = logging.getLogger("tvm_softmax.relay")
+
+
+class Generated(Plan):
+    """A plan for the code generator. It equals none that is for schedule primitives."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, generated"
+
+
+def _generated(plan: Plan) -> Generated:
+    return Generated(**vars(plan))
+
+
+def with_plan(graph: Graph, plan: Plan) -> Any:
+    plan = plans.fit(graph, plan)
+    log.info("%s: %s", graph.workload, plan, extra={"plan": plan})
+    schedule = te.create_schedule(graph.output.op)
+    family = {"map": maps, "short-rows": short_rows}.get(plan.family, reductions)
+    family.apply(schedule, graph, plan)
+    for tensor in graph.inlined:
+        schedule[tensor].compute_inline()
+    return schedule
+
+
+@dataclass(frozen=True)
+class Choices:
+    group: Group
+    # None where schedule primitives cannot hold the graph.
+    graph: Graph | None
+    target: Any
+
+    def _primitives_suffice(self, plan: Plan) -> bool:
+        """Whether they say this very plan, with no more passes than the generator's."""
+        graph, workload = self.graph, self.group.workload
+        if graph is None or graph.workload != workload or self._has_bfloat16:
+            return False
+        results = [len(each.results) for each in workload.graph.reductions]
+        # The generator saves a norm's third pass, and never accumulates in 16 bits.
+        is_plain = results == [1] * len(graph.reductions) and len(results) < 3
+        is_plain &= all(each.dtype != "float16" for each in graph.reductions)
+        is_plain &= all(each.dtype in FLOATS for each in workload.outputs)
+        # Threads that share a spatial axis would meet at barriers, where the generator shuffles.
+        is_whole = plan.family in ("map", "rows") or plan.axis_threads == plan.parts == 1
+        fitted = plans.fit(graph, plan)
+        return (
+            is_plain
+            and is_whole
+            and not (plan.family == "short-rows" or plan.streamed or plan.packed)
+            and (fitted.family, fitted.vector) == (plan.family, plan.vector)
+        )
+
+    @property
+    def _has_bfloat16(self) -> bool:
+        """TVM 0.19 rounds to it with integer arithmetic, which turns the GPU's NaN into zero."""
+        return any(each.dtype == "bfloat16" for each in self.group.workload.operands)
+
+    def default(self) -> Plan:
+        plan = planner.choose(self.group.workload, plans.with_clusters(self.target))
+        if self.graph and self._primitives_suffice(plan):
+            return plans.choose(self.graph, plans.device_of(self.target))
+        return _generated(plan)
+
+    def candidates(self) -> list[Plan]:
+        """The tuners' space, with the default first."""
+        found = [self.default()]
+        if self.graph and not isinstance(found[0], Generated):
+            found += plans.candidates(self.graph, plans.device_of(self.target))
+        device = plans.with_clusters(self.target)
+        found += map(_generated, space.candidates(self.group.workload, device))
+        return list(dict.fromkeys(found))
+
+    def schedule(self, plan: Plan | None = None) -> Any:
+        """A `plan` may have been tuned for another epilogue or card. If it does not fit, or there
+        is none, the default is taken."""
+        workload, device = self.group.workload, plans.with_clusters(self.target)
+        if workload.symbols:
+            cases = planner.choose_cases(workload, device)
+        else:
+            recorded, plan = plan, plan or self.default()
+            if self.graph and not isinstance(plan, Generated) and not self._has_bfloat16:
+                return with_plan(self.graph, plan)
+            if recorded and (refusal := space.verify(workload, device, plan)):
+                log.info("passed over the plan %s: %s", plan, refusal)
+                return self.schedule()
+            cases = (Case(plan),)
+        for each in (_generated(case.plan) for case in cases):
+            log.info("%s: %s", workload, each, extra={"plan": each})
+        return generated.schedule_of(self.group, cases)
