@@ -108,11 +108,12 @@ def test_a_dynamic_axis_has_a_plan_for_each_range_of_lengths():
 
 @pytest.mark.usefixtures("overridden")
 def test_integers_and_booleans():
-    x, values = relay.var("x", shape=(6, 50), dtype="int32"), np.arange(300, dtype="int32")
+    """The map has fewer vectors than a block has threads, which misled TVM's simplifier."""
+    x, values = relay.var("x", shape=(5, 21), dtype="int32"), np.arange(105, dtype="int32")
     model = relay.Tuple([relay.sum(x, 1), relay.greater(x * x, relay.const(99))])
-    ran = run_model(model, {"x": values.reshape(6, 50)})
+    ran = run_model(model, {"x": values.reshape(5, 21)})
     assert len(ran.plans) == 2
-    np.testing.assert_array_equal(ran.outputs[0], values.reshape(6, 50).sum(1))
+    np.testing.assert_array_equal(ran.outputs[0], values.reshape(5, 21).sum(1))
     np.testing.assert_array_equal(ran.outputs[1].ravel(), values > 9, strict=True)
 
 

@@ -10,11 +10,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm import te
+from tvm import arith, te
 
 from ..ops.compat import allocating, replaced, tir
 from ..support.dtypes import ITEMSIZE
-from .intrinsics import SOURCES, Expr, device_function
+from .intrinsics import C_TYPES, SOURCES, Expr, device_function
 from .stages import Record, Stages, callee, replace_marker
 
 # TVM 0.19 cannot declare a kernel's cluster or its resident blocks. A call of this asks for them,
@@ -31,6 +31,29 @@ def _loops(axes: Sequence[Any], body: Statement, vectorized: bool = False) -> St
         body = tir.stmt_functor.substitute(body, {axis.var: 0 if var is None else var})
         body = body if var is None else tir.For(var, 0, axis.dom.extent, kind, body)
     return body
+
+
+def _with_hidden_comparisons(body: Statement, axes: Sequence[Any]) -> Statement:
+    """TVM 0.19's simplifier takes `8 * i - n < 0` for `i < 0` wherever `n` is below 8. So it sees
+    no comparison, and only those are dropped that the ranges of the axes decide."""
+    ranges = arith.Analyzer()
+    for axis in axes:
+        ranges.bind(axis.var, axis.dom)
+
+    def hidden(node: Any) -> Expr:
+        low, high = (node.a, node.b) if isinstance(node, tir.LT | tir.LE) else (node.b, node.a)
+        least, sign = (1, "<") if isinstance(node, tir.LT | tir.GT) else (0, "<=")
+        gap = ranges.const_int_bound(ranges.canonical_simplify(high - low))
+        if gap.min_value >= least or gap.max_value < least:
+            return tir.const(gap.min_value >= least, "bool")
+        name, parameters = (
+            f"ts_ahead_{least}_{low.dtype}",
+            "{0} a, {0} b".format(C_TYPES[low.dtype]),
+        )
+        return device_function("bool", name, parameters, f"return a {sign} b;", low, high)
+
+    kinds = ["tir.LT", "tir.LE", "tir.GT", "tir.GE"]
+    return tir.stmt_functor.ir_transform(body, None, hidden, kinds)
 
 
 class _Kernel:
@@ -72,6 +95,7 @@ class _Kernel:
         for name, value in zip(names, values, strict=False):
             body = tir.LetStmt(name, value, body)
         body = replaced(body, tir.ProducerLoad, self._load)
+        body = _with_hidden_comparisons(body, [*tensor.op.axis, *tensor.op.reduce_axis])
         return replaced(body, tir.BufferStore, replace_marker)
 
     def _load(self, load: Any) -> Expr:
