@@ -83,6 +83,17 @@ def test_a_users_function():
     np.testing.assert_array_equal(ts.build(ts.elementwise(lambda a, b: a + b), ("n",))(x, x), 2 * x)
 
 
+def test_a_users_inputs_may_have_shapes_of_their_own():
+    scaled = ts.rowwise(lambda x, w, a, b: x * w * a / (topi.sum(x * x, 1, keepdims=True) + b))
+    kernel, x, w = ts.build(scaled, ("n", 40), w=(40,), a=(), b=2), random((3, 40)), random(40)
+    expected = x * w * 0.5 / ((x * x).sum(1, keepdims=True) + 2)
+    np.testing.assert_allclose(kernel(x, a=0.5, w=w), expected, 1e-5)
+    with pytest.raises(ValueError, match=r"w has shape \(3, 40\)"):
+        kernel(x, x, 0.5)
+    with pytest.raises(TypeError, match="its options are: w, a, b"):
+        ts.build(scaled, (3, 40), weight=(40,))
+
+
 def test_calls_that_do_not_fit():
     kernel = ts.build("softmax", ("n", "n"))
     with pytest.raises(ValueError, match=r"x has shape \(2, 3\), not \('n', 'n'\)"):

@@ -62,6 +62,12 @@ def test_an_index_out_of_range_reads_nothing():
     np.testing.assert_array_equal(result, [3, np.nan, 1])
 
 
+def test_a_running_sum_compiles():
+    model = cases.model("(float[n,8] x) => (float[?,?] y)", "y = CumSum(x, a)", a=np.int64(1))
+    x = normal(3, 8)
+    np.testing.assert_allclose(ts.relax.run(imported(model), x), x.cumsum(1), atol=1e-5)
+
+
 @pytest.fixture
 def checked(tmp_path, capsys):
     signature = "(float[n,16] x, float[16,512] w) => (float[?,?] y, int64[?,?] best)"

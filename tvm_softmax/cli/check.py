@@ -10,12 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..relax import checking
-from ..relax.export import failing_in_one_line
 from ..support.errors import DeviceError
 from ..support.onnx_files import first_line
-
-# An output carries the rounding of all the kernels before it.
-_ADDS_UP = 5
 
 
 def _from_onnx_runtime(arguments: argparse.Namespace, inputs: list[Any]) -> dict[str, Any] | str:
@@ -41,11 +37,10 @@ def _from_onnx_runtime(arguments: argparse.Namespace, inputs: list[Any]) -> dict
 
 def check(arguments: argparse.Namespace, module: Any, lowered: Any, target: Any) -> None:
     inputs = checking.random_inputs(module["main"])
-    with failing_in_one_line():
-        kernels = checking.Check(module, lowered, target, arguments.keep_softmax)
+    kernels = checking.Check(module, lowered, target, arguments.keep_softmax)
     shapes = ", ".join("x".join(map(str, each.shape)) or "a scalar" for each in inputs)
     print(f"Checking on {kernels.model.place}, with random inputs: {shapes}.", flush=True)
-    results = kernels.model(*inputs)
+    results = kernels.run(inputs)
     if kernels.first_fault:
         name, found = kernels.first_fault
         raise DeviceError(
@@ -60,10 +55,9 @@ def check(arguments: argparse.Namespace, module: Any, lowered: Any, target: Any)
         print(f"  The whole model was not compared: {reference}.")
         return
     results = results if isinstance(results, tuple) and len(reference) > 1 else (results,)
+    allowed = checking.ADDS_UP * kernels.tolerance
     for got, (name, right) in zip(results, reference.items(), strict=True):
-        found = checking.difference(
-            np.asarray(got), np.asarray(right), _ADDS_UP * kernels.tolerance
-        )
+        found = checking.difference(np.asarray(got), np.asarray(right), allowed)
         if found.is_fault:
             raise DeviceError(
                 f"the output {name} differs from ONNX Runtime's: {found.where}. No kernel differs, "

@@ -6,7 +6,7 @@ import inspect
 import math
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..api.definitions import described
@@ -111,10 +111,31 @@ class _Tensors:
         return described(reading, inputs, outs, len(reading.outputs) > 1)
 
 
+def _refuse_unknown(options: Mapping[str, Any], known: Collection[str]) -> None:
+    if unknown := [name for name in options if name not in known]:
+        listed = ", ".join(known) or "none"
+        raise TypeError(f"{unknown[0]} is not an option of this op; its options are: {listed}")
+
+
+def _users(op: UserFunction, shape: Any, dtype: str, choice: Choice, options: Any) -> Kernel:
+    """Each input has `shape`, unless an option of its name gives another, or a number."""
+    shapes, constants = _Shapes(), {}
+    inputs = dict.fromkeys(op._required_inputs(), dense(shapes.parse(shape, "shape"), dtype))
+    names = dict(zip(inputs, inspect.signature(op._function).parameters, strict=False))
+    _refuse_unknown(options, [*names.values()][1:])
+    for inner, name in names.items():
+        if isinstance(given := options.get(name), numbers.Real):
+            inputs[inner], constants[inner] = NUMBER, float(given)
+        elif given is not None:
+            sizes = shapes.parse(given, name)
+            inputs[inner] = dense(sizes, dtype) if sizes else NUMBER
+    return Kernel(
+        op.__name__, op._definition, inputs, shapes.names, choice, (), constants, names=names
+    )
+
+
 def _built_in(op: str, shape: Any, dtype: str, choice: Choice, options: dict[str, Any]) -> Kernel:
-    if unknown := [name for name in options if name not in options_of(op)]:
-        known = ", ".join(options_of(op)) or "none"
-        raise TypeError(f"{unknown[0]} is not an option of this op; its options are: {known}")
+    _refuse_unknown(options, options_of(op))
     shapes, operands, constants = _Shapes(), dict[str, Any](), {}
     shape = shapes.parse(shape, "shape")
     for name in OPERANDS:
@@ -160,14 +181,9 @@ def build(
     if not isinstance(op, UserFunction | list | tuple):
         kinds = "a list of TE tensors, from rowwise() or elementwise(), or one of"
         raise ValueError(f"op must be {kinds} {', '.join(NAMED_OPS)}, not {op!r}")
-    if options:
-        raise TypeError(f"{min(options)} is not an option of this op; its options are: none")
     if isinstance(op, UserFunction):
-        shapes = _Shapes()
-        layout = dense(shapes.parse(shape, "shape"), parse_dtype(dtype))
-        inputs = dict.fromkeys(op._required_inputs(), layout)
-        names = dict(zip(inputs, inspect.signature(op._function).parameters, strict=False))
-        return Kernel(op.__name__, op._definition, inputs, shapes.names, choice, names=names)
+        return _users(op, shape, parse_dtype(dtype), choice, options)
+    _refuse_unknown(options, ())
     if shape is not None or dtype != "float32":
         raise TypeError("TE tensors have their own shapes and types: give no shape or dtype")
     graph = _Tensors(op)

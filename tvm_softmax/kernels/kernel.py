@@ -120,8 +120,12 @@ class Kernel:
         if out is None and outputs and len(inputs) == len(wanted) + outputs:
             inputs, out = inputs[: len(wanted)], inputs[len(wanted) :]  # As TVM's own are called.
         given = dict(zip(wanted, inputs, strict=False))
+        if named:
+            inner = {own: name for name, own in self._names.items()}
+            named = {inner.get(name, name): value for name, value in named.items()}
         if len(inputs) > len(wanted) or sorted([*given, *named]) != sorted(wanted):
-            raise TypeError(f"this kernel takes {', '.join(wanted)}, and out=")
+            shown = ", ".join(self._names.get(name, name) for name in wanted)
+            raise TypeError(f"this kernel takes {shown}, and out=")
         given |= named | self._constants
         ordered = {name: given[name] for name in self._inputs}
         sizes = tuple(self._match(ordered).items())
@@ -153,16 +157,16 @@ class Kernel:
         for name, given in layouts.items():
             built = self._inputs[name]
             if built.dtype and given.dtype != built.dtype:
-                raise TypeError(
-                    f"{name} is {given.dtype or 'a number'}, not {built.dtype} as built"
-                )
+                own, actual_type = self._names.get(name, name), given.dtype or "a number"
+                raise TypeError(f"{own} is {actual_type}, not {built.dtype} as built")
             for size, actual in zip(built.shape, given.shape, strict=False):
                 if isinstance(size, Symbolic) and size == symbol(size.names[0]):
                     sizes.setdefault(size.names[0], evaluate(actual, {}))
         for name, given in layouts.items():
             built = self._inputs[name]
             if given.shape != _filled(built.shape, dict.fromkeys(self._symbols, -1) | sizes):
-                raise ValueError(f"{name} has shape {given.shape}, not {self._shown(built.shape)}")
+                own, wanted = self._names.get(name, name), self._shown(built.shape)
+                raise ValueError(f"{own} has shape {given.shape}, not {wanted}")
         return sizes
 
     def _shown(self, shape: Sequence[Size]) -> tuple[int | str, ...]:

@@ -58,7 +58,7 @@ def _panel(title: str, seen: Touches, labels: list[str], access: str) -> list[st
     strokes: dict[str, str] = defaultdict(str)
     numbers = []
     for line, label in enumerate(labels):
-        top, left, places, digits = line * (_CELL + 2), _MARGIN, [], ""
+        top, left, places, digits = line * (_CELL + 2), _MARGIN, list[int](), ""
         cells = zip(seen.block[line], seen.thread[line], seen.in_first_load[line], strict=True)
         for (block, thread, is_first), run in itertools.groupby(cells):
             width, number = _CELL * len([*run]), "" if thread == UNSEEN else str(thread)

@@ -119,7 +119,9 @@ def timed(
     if card.device.arch != arch:
         raise DeviceError(f"the kernel is built for {arch}, but {card.name} is {card.device.arch}")
     if folder is not None:
-        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+        if (folder := Path(folder).expanduser()).is_file():
+            raise ValueError(f"logs must be a folder, and {folder} is a file")
+        folder.mkdir(parents=True, exist_ok=True)
     with Timer(card) as timer:
         times = measured(GpuMachine(timer), workload, programs)
         size = copied_bytes + -copied_bytes % 16

@@ -14,17 +14,21 @@ import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
+from tqdm import tqdm
 from tvm import relax, tirx
 
 from ..support.dtypes import is_float
 from . import origins
 from .auditing.report import gpu_functions
+from .export import failing_in_one_line
 from .passes import fusing_passes
 from .rule import SCHEDULE
 from .running import Model
 
-# Wide enough for fast math and for stock's serial sums. A wrong index is far outside.
+# Wide enough for fast math. A wrong index is far outside.
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3}
+# Rounding adds up in stock's kernels, which sum in the input's type, and over a whole model.
+ADDS_UP = 5
 _FLOAT = re.compile(r'(?<="dtype":")(?:float32|b?float16)(?=")')
 _ROUNDS = re.compile(r'"\w+\.(?:round|nearbyint|floor|ceil|trunc)"')
 # Beyond this a value is a mask, and says nothing of its neighbours' size.
@@ -120,13 +124,20 @@ class Check:
             )
             for name, function in self._definitions.items()
         }
-        self._on_cpu = tirx.build(tvm.IRModule(wide), "llvm") if wide else {}
+        with failing_in_one_line():
+            self._on_cpu = tirx.build(tvm.IRModule(wide), "llvm") if wide else {}
         self.tolerance = max(map(tolerance_of, self._definitions.values()), default=0)
+        self._count = sum(name in self._definitions for name in origins.calls(fused))
         self._before: list[Any] = []
         # Each call of a kernel, in order, up to the first that differs.
         self.calls: list[tuple[str, Difference]] = []
         self.unchecked = [name for name in self._built if name not in self._definitions]
         self.model = Model(lowered, target, self._watch)
+
+    def run(self, inputs: Sequence[Any]) -> Any:
+        # A bar on a terminal only.
+        with tqdm(desc="kernels", total=self._count, leave=False, disable=None) as self._bar:
+            return self.model(*inputs)
 
     def _watch(self, name: str, before: bool, arguments: Sequence[Any]) -> None:
         if name not in self._definitions or self.first_fault:
@@ -134,9 +145,11 @@ class Check:
         if before:
             self._before = [*map(_widened, arguments)]
             return
+        self._bar.update()
         self._on_cpu[name](*self._before)
         function = self._definitions[name]
         allowed, rounds = tolerance_of(function), _ROUNDS.search(tvm.ir.save_json(function))
+        allowed *= 1 if SCHEDULE in self._built[name].attrs else ADDS_UP
         written: list[Any] = []
         tvm_ffi.structural_walk(
             function.body, (tirx.BufferStore, lambda s: written.append(s.buffer))

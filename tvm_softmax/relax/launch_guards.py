@@ -31,7 +31,11 @@ def drop_empty_kernels(function: tirx.PrimFunc, _: tvm.IRModule, __: Any) -> tir
 def _guarded(kernel: tirx.Stmt) -> tirx.Stmt:
     loops: list[Any] = []
     tvm_ffi.structural_walk(kernel, (tirx.For, loops.append))
+    # A scan launches from a loop of its own, with sizes that do not exist outside it.
+    inner = {loop.loop_var for loop in loops}
+    tvm_ffi.structural_walk(kernel, (tirx.Bind, lambda bind: inner.add(bind.var)))
     extents = [loop.extent for loop in loops if loop.thread_binding is not None]
+    extents = [each for each in extents if inner.isdisjoint(tirx.analysis.undefined_vars(each))]
     symbolic = [each.astype("int64") for each in extents if not isinstance(each, tirx.IntImm)]
     if not symbolic:
         return kernel

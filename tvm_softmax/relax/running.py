@@ -73,7 +73,8 @@ def _on_host(value: Any) -> Any:
         value = tvm.runtime.from_dlpack(value.detach().cpu().contiguous())
     if isinstance(value, tvm.runtime.Tensor):
         return value.numpy()
-    array = np.asarray(value.get() if hasattr(value, "get") else value)  # CuPy's must be asked.
+    is_cupy = hasattr(value, "__cuda_array_interface__") and hasattr(value, "get")
+    array = np.asarray(value.get() if is_cupy else value)
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 
 
