@@ -48,23 +48,26 @@ def pytest_configure(config):
 
 
 def _out_of_turn(items):
-    """A kernel takes half a second to make, so `in_turn` keeps only the diagonals of a product of
+    """A kernel takes half a second to make, so `in_turn` keeps only a diagonal of a product of
     arguments. Every value of each still runs, and so does every case with the value `always`."""
-    places = defaultdict(dict)
+    places, marked = defaultdict(dict), []
     for item in items:
         if mark := item.get_closest_marker("in_turn"):
-            values, turn = [item.callspec.params[name] for name in mark.args], 0
-            for name, value in zip(mark.args, values, strict=True):
-                seen = places[item.function, name]
-                turn += seen.setdefault(repr(value), len(seen))
-            if turn % mark.kwargs.get("every", 2) and mark.kwargs.get("always", ...) not in values:
-                yield item
+            values = [item.callspec.params[name] for name in mark.args]
+            seen = [places[item.function, name] for name in mark.args]
+            turn = sum(s.setdefault(repr(v), len(s)) for s, v in zip(seen, values, strict=True))
+            marked.append((item, mark.kwargs, values, seen, turn))
+    for item, options, values, seen, turn in marked:
+        every = options.get("every", max(2, min(map(len, seen))) if len(seen) > 1 else 2)
+        if turn % every and options.get("always", ...) not in values:
+            yield item
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -k takes cases away, which would change the turns.
 def pytest_collection_modifyitems(config, items):
     unwanted = ["emulator" if config.getoption("--gpu") else "gpu"]
     unwanted += [] if config.getoption("--timing") else ["timing"]
+    unwanted += [] if _runs_all(config) else ["thorough"]
     left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
     if not _runs_all(config):
         left_out.update(_out_of_turn(items))

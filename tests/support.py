@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import reference
 from hypothesis import settings
 from reference import OPS
@@ -41,6 +42,11 @@ NO_TORCH = "import sys; sys.modules['torch'] = None\n"
 def examples(count):
     """Settings for `count` examples under --all or --gpu, and for a part of them otherwise."""
     return settings(max_examples=count * settings.default.max_examples // 100)
+
+
+def thorough(*values):
+    """A case that runs only with --all or --gpu."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def random(shape, dtype="float32", seed=0, spread=3):

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from support import NO_TORCH
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.emulator
@@ -37,7 +38,7 @@ def test_the_wheel(wheel, tmp_path):
     output_of(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel)
     # Borrows the dependencies. Their folder's .pth files, such as the checkout's, are not read.
     (packages,) = new.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "dependencies.pth").write_text(f"{sysconfig.get_path('purelib')}\n{NO_TORCH}")
     environment = os.environ | {"TVM_SOFTMAX_CACHE": str(tmp_path / "cache"), "PYTHONPATH": ""}
     del environment["TVM_SOFTMAX_RECORDS"]
     options = {"cwd": tmp_path, "env": environment}

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import WAYS, random, run_checked
+from support import WAYS, examples, random, run_checked
 
 import tvm_softmax as ts
 from tvm_softmax.api.operators import describe
@@ -31,7 +31,7 @@ def test_ties_infinities_and_nan_are_as_in_numpy(way, op):
     run_checked(op, {"x": x}, axis)
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(
     st.sampled_from(OPS),
     st.sampled_from(FLOATS),

@@ -30,14 +30,15 @@ def test_channels_last_runs_as_it_lies_and_keeps_its_order(axis, family):
     assert ts.softmax(x, axis).strides == ts.sigmoid(x).strides == x.strides
 
 
+@pytest.mark.parametrize("offsets", [(1, 6), (3, 3)])
 @pytest.mark.parametrize("way", WAYS)
-def test_misaligned_input_and_output(way):
+@pytest.mark.in_turn("way", "offsets")
+def test_misaligned_input_and_output(way, offsets):
     _, shape, axis = WAYS[way]
     x = random(shape, "float16")
-    for x_offset, out_offset in (3, 3), (1, 6):
-        out = shifted(np.full_like(x, np.nan), out_offset)
-        run_checked("softmax", {"x": shifted(x, x_offset)}, axis, out=out)
-        assert np.count_nonzero(out.base) == np.count_nonzero(out)
+    out = shifted(np.full_like(x, np.nan), offsets[1])
+    run_checked("softmax", {"x": shifted(x, offsets[0])}, axis, out=out)
+    assert np.count_nonzero(out.base) == np.count_nonzero(out)
 
 
 def test_elements_off_their_own_alignment():

@@ -54,6 +54,7 @@ def test_a_large_mean_does_not_cancel_the_variance(way):
 
 @pytest.mark.parametrize("value", [5, 0.1, 1000.1])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_turn("way", "value", always=0.1)
 def test_a_constant_row_gives_the_bias(way, value):
     _, shape, axis = WAYS[way]
     bias = random(shape[axis])

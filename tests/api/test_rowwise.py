@@ -338,7 +338,7 @@ def test_built_tensors_keep_their_types_and_sum_in_float32():
     assert "exit(" not in kernel.source
 
 
-def test_one_build_serves_symbolic_sizes_and_strided_arrays(tmp_path):
+def test_one_build_serves_symbolic_sizes_and_strided_arrays():
     rows, length = te.var("rows"), te.var("length")
     x, w = te.placeholder((rows, length)), te.placeholder((length,))
     total = topi.sum(x, 1, keepdims=True)
@@ -355,7 +355,12 @@ def test_one_build_serves_symbolic_sizes_and_strided_arrays(tmp_path):
     assert (outs[0].tolist(), outs[1].tolist()) == ([[0] * 3] * 4, [[3]] * 4)
     with pytest.raises(ValueError, match=r"not \('length',\)"):
         kernel(a, b[:5])
-    kernel.export(tmp_path / "centred.so")
+
+
+def test_built_tensors_of_a_symbolic_size_can_be_exported(tmp_path):
+    x = te.placeholder((te.var("rows"), 100))
+    total = topi.sum(x, 1, keepdims=True)
+    ts.build([x, x - total, total]).export(tmp_path / "centred.so")
     assert (tmp_path / "centred.so").stat().st_size
 
 

@@ -50,7 +50,7 @@ FORCED = {
 
 @pytest.mark.parametrize("op", ["softmax", *OTHERS])
 @pytest.mark.parametrize("name", FORCED)
-@pytest.mark.in_turn("name", "op", every=3, always="softmax")
+@pytest.mark.in_turn("name", "op", always="softmax")
 def test_every_operator_under_every_kind_of_plan(name, op):
     plan, shape = FORCED[name]
     plan = replace(plan, flat=plan.flat and OPS[op].kind == "normalize")

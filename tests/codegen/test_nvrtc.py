@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import WAYS
+from support import WAYS, thorough
 
 import tvm_softmax as ts
 from tvm_softmax.bench.cases import WORKLOADS, BenchCase
@@ -29,14 +29,20 @@ def compiled_families(arch, dtype):
     ("arch", "dtype"),
     [
         ("sm_75", "float16"),
-        ("sm_75", "bfloat16"),
+        thorough("sm_75", "bfloat16"),
         ("sm_90", "bfloat16"),
-        ("sm_90", "float64"),
+        thorough("sm_90", "float64"),
         ("sm_120", "float32"),
     ],
 )
 def test_every_family_compiles(arch, dtype):
     assert compiled_families(arch, dtype) == set(FAMILIES)
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", "bfloat16"), ("sm_90", "float64")])
+def test_the_other_types_compile(arch, dtype):
+    source = ts.build("softmax", (8, 40001), dtype=dtype, target=arch).source
+    assert toolkit.cubin(source, arch).startswith(b"\x7fELF")
 
 
 def test_resources_of_source_that_was_compiled_before():

@@ -1,5 +1,6 @@
 """`tvm-softmax compile`."""
 
+import re
 import subprocess
 import sys
 import warnings
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from relax_support import Built, imported, through_compile
+from support import thorough
 
 from tvm_softmax import cli
 from tvm_softmax.cli.model_options import parse_input_shapes
@@ -37,6 +39,7 @@ def compiled(monkeypatch, tmp_path):
     [((3, 4, 5), 20, 4), ((1, 3, 4, 5), 60, 3), ((1, 1, 3, 4, 5), 60, 1)],
 )
 @pytest.mark.parametrize(("opset", "axis"), [(1, None), (12, None), (12, "single"), (13, None)])
+@pytest.mark.in_turn("shape", "opset", "axis")
 def test_both_meanings_of_axis(compiled, caplog, shape, flattened, single, opset, axis):
     options = ["--softmax-axis", axis] if axis else []
     model = one_node("Softmax<axis=1>", shape, opset)
@@ -73,7 +76,15 @@ def test_onnx_has_cases_for_each_op():
     assert {case.model.graph.node[0].op_type for case in onnx_cases()} == set(ONNX_OPS)
 
 
-@pytest.mark.parametrize("case", onnx_cases(), ids=lambda case: case.name)
+# Those that repeat another's model, or its values along another axis.
+REPEATS = re.compile(r"_random$|_float\d\d_axis_-?1$")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [thorough(case) if REPEATS.search(case.name) else case for case in onnx_cases()],
+    ids=lambda case: case.name,
+)
 def test_onnxs_own_cases(compiled, case):
     (x, *axes), (expected,) = case.data_sets[0]
     model = onnx.ModelProto.FromString(case.model.SerializeToString())

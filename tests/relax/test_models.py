@@ -4,6 +4,7 @@ import model_cases as cases
 import numpy as np
 import pytest
 from relax_support import Built, imported, normal
+from support import thorough
 
 import tvm_softmax as ts
 
@@ -22,12 +23,12 @@ HEADS = {
     [
         ("segmentation", (1, 4, 12, 20), [{}]),
         ("segmentation", ("n", 4, "h", "w"), [{"n": 1, "h": 8, "w": 8}, {"n": 3, "h": 5, "w": 7}]),
-        ("ssd", (2, 4, 5, 5), [{}]),
+        thorough("ssd", (2, 4, 5, 5), [{}]),
         ("ssd", ("n", 4, 5, 5), [{"n": 1}, {"n": 7}]),
-        ("attention", (2, 2, 40, 8), [{}]),
+        thorough("attention", (2, 2, 40, 8), [{}]),
         ("attention", ("n", 2, "s", 8), [{"n": 3, "s": 1}, {"n": 2, "s": 9}, {"n": 1, "s": 130}]),
         ("boolean-mask", (2, 2, 40, 8), [{}]),
-        ("language", (2, 8), [{}]),
+        thorough("language", (2, 8), [{}]),
         ("language", ("n", 8), [{"n": 1}, {"n": 3}]),
         ("half-sum", (1000, 1001), [{}]),
         ("half-sum", ("n", 1001), [{"n": 1}, {"n": 1000}]),

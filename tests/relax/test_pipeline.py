@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import reference
 import tvm
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from relax_support import Built, module_of, normal, target
+from support import examples
 from tvm import relax
 from tvm.relax import op
 from tvm.relax.backend.cuda import pipeline as stock
@@ -43,7 +44,7 @@ def of_arrays(function, *arrays):
     return Built(module_of(function, *((each.shape, str(each.dtype)) for each in arrays)))
 
 
-@settings(max_examples=16)
+@examples(16)
 @given(
     name=st.sampled_from(sorted(OPS)),
     shape=st.lists(st.sampled_from([1, 2, 3, 8, 21, 33]), min_size=1, max_size=3),
@@ -82,6 +83,7 @@ def test_a_symbolic_16_bit_mean_counts_past_the_largest_float16():
 
 @pytest.mark.parametrize("length", [70000, "n"])
 @pytest.mark.parametrize(("function", "expected"), [(op.variance, np.var), (op.std, np.std)])
+@pytest.mark.in_turn("function", "length")
 def test_a_16_bit_variance_counts_and_sums_past_the_largest_float16(function, expected, length):
     x = normal(2, 70000, dtype="float16") + 50
     built = Built(module_of(lambda x: function(x, 1), ((2, length), "float16")))
@@ -139,6 +141,7 @@ def test_a_size_may_be_any_expression_of_the_symbolic_ones():
 
 @pytest.mark.parametrize("batch", [2, "n"])
 @pytest.mark.parametrize(("length", "axis"), [(24, -1), (21, -1), (24, 1)])
+@pytest.mark.in_turn("batch", "length", "axis")
 def test_scale_bias_mask_and_epilogue_make_one_kernel(batch, length, axis):
     def block(x, bias, keep, gain):
         logits = op.where(keep, x / relax.const(8, F32) + bias, relax.const(-np.inf, F32))

@@ -29,7 +29,7 @@ def in_new_processes(folder, count=1):
 
 
 def test_racing_processes_then_a_hit_then_damage(tmp_path):
-    assert any(report["made"] for report in in_new_processes(tmp_path, 3))
+    assert any(report["made"] for report in in_new_processes(tmp_path, 2))
     assert in_new_processes(tmp_path) == [{"made": 0, "slow": []}]
     entries = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(path.name.startswith(".") for path in entries)

@@ -30,6 +30,8 @@ from .function import prim_func
 from .scalars import literal
 
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+# They take a third of the lowering's time, and find nothing to change in our kernels.
+_IDLE_PASSES = ["s_tir.HoistIfThenElse", "tirx.RemoveNoOp"]
 
 
 def cuda_target(arch: str) -> tvm.target.Target:
@@ -60,7 +62,9 @@ def _lower(function: tirx.PrimFunc, target: tvm.target.Target) -> tuple[Any, Any
     false where the output is an input."""
     pipeline, finish_host, finish_device = tirx.get_tir_pipeline("s_tir")
     # TVM would hoist common subexpressions to the host, as extra kernel parameters.
-    with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}):
+    with tvm.transform.PassContext(
+        config={"tirx.disable_cse_tir": True}, disabled_pass=_IDLE_PASSES
+    ):
         module = pipeline(tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(function)))
         host, devices = split_host_device_mods(module)
         aliasing = tirx.transform.Apply(lambda kernel: kernel.with_attr("tirx.noalias", False))
