@@ -10,7 +10,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tvm import arith, te
+import tvm
+from tvm import te
 
 from ..ops.compat import allocating, replaced, tir
 from ..support.dtypes import ITEMSIZE
@@ -36,7 +37,7 @@ def _loops(axes: Sequence[Any], body: Statement, vectorized: bool = False) -> St
 def _with_hidden_comparisons(body: Statement, axes: Sequence[Any]) -> Statement:
     """TVM 0.19's simplifier takes `8 * i - n < 0` for `i < 0` wherever `n` is below 8. So it sees
     no comparison, and only those are dropped that the ranges of the axes decide."""
-    ranges = arith.Analyzer()
+    ranges = tvm.arith.Analyzer()
     for axis in axes:
         ranges.bind(axis.var, axis.dom)
 
