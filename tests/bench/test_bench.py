@@ -49,7 +49,7 @@ def test_the_sweep_covers_its_ranges(seed):
     assert max(sizes) == 2**31
     assert len({case.dtype for case in cases}) == 3
     families = {choose(case.workload, parse_device("sm_90")).family for case in cases}
-    assert families == set(FAMILIES) - {"map"}
+    assert families == set(FAMILIES) - {"map", "cells"}
 
 
 def test_results_survive_saving(tmp_path):

@@ -36,6 +36,8 @@ HEADS = {
 )
 def test_an_onnx_head_matches_onnxruntime(head, sizes, calls):
     make, op, family = HEADS[head]
+    if head == "segmentation" and not calls[0]:
+        family = "cells"  # Of the resize, which needs known sizes.
     model = make(sizes)
     built = Built(imported(model))
     assert built.ops == ["elementwise"] * (head == "ssd") + [op]  # The first is its transpose.
