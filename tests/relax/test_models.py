@@ -9,7 +9,7 @@ from support import thorough
 import tvm_softmax as ts
 
 HEADS = {
-    "segmentation": (cases.segmentation_head, "softmax", "spatial"),
+    "segmentation": (cases.segmentation_head, "softmax", "cells"),
     "ssd": (cases.ssd_head, "softmax", "short-rows"),
     "attention": (cases.attention_block, "softmax", "rows"),
     "boolean-mask": (lambda sizes: cases.attention_block(sizes, boolean=True), "softmax", "rows"),
@@ -36,8 +36,6 @@ HEADS = {
 )
 def test_an_onnx_head_matches_onnxruntime(head, sizes, calls):
     make, op, family = HEADS[head]
-    if head == "segmentation" and not calls[0]:
-        family = "cells"  # Of the resize, which needs known sizes.
     model = make(sizes)
     built = Built(imported(model))
     assert built.ops == ["elementwise"] * (head == "ssd") + [op]  # The first is its transpose.
