@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
+from ..api.definitions import Definition
 from ..api.operators import describe, inputs_of
-from ..api.user_function import rowwise
 from ..workload.layouts import NUMBER, Layout, dense_strides
 from ..workload.workload import Workload
 
@@ -50,11 +50,8 @@ class Operator:
         # isort: split
         from tvm import topi
 
-        def function(*inputs: Any) -> Any:
-            return definition(ops, topi, *inputs)
-
-        function.__name__ = case.op
-        return rowwise(function)._definition.describe(case.inputs)[:2]
+        traced = Definition(case.op, lambda inputs: definition(ops, topi, *inputs.values()))
+        return traced.describe(case.inputs)[:2]
 
     def spelling(self, library: str) -> Callable[..., Any] | None:
         return getattr(self, library, None)

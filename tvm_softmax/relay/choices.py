@@ -12,6 +12,7 @@ from .. import planner
 from ..planner import space
 from ..planner.plan import Case, Plan
 from ..support.dtypes import FLOATS
+from ..workload.workload import Workload
 from . import generated, maps, plans, reductions, short_rows
 from .graph import Graph, Group
 
@@ -27,6 +28,17 @@ class Generated(Plan):
 
 def _generated(plan: Plan) -> Generated:
     return Generated(**vars(plan))
+
+
+def stored_name(workload: Workload) -> str | None:
+    """The operator whose records serve a graph, whatever is fused around its reductions."""
+    results = [reduction.results[0] for reduction in workload.graph.reductions]
+    logged = any(n.op.endswith("log") and n.args[0] in results for n in workload.graph.nodes)
+    return {
+        ("map",): "sigmoid",
+        ("reduce", "sum"): "reduce_sum",
+        ("normalize", "max", "sum"): "log_softmax" if logged else "softmax",
+    }.get((workload.kind, *(result.op for result in results)))
 
 
 def with_plan(graph: Graph, plan: Plan) -> Any:
@@ -52,11 +64,9 @@ class Choices:
         graph, workload = self.graph, self.group.workload
         if graph is None or graph.workload != workload or self._has_bfloat16:
             return False
-        results = [len(each.results) for each in workload.graph.reductions]
-        # The generator saves a norm's third pass, and never accumulates in 16 bits.
-        is_plain = results == [1] * len(graph.reductions) and len(results) < 3
+        # Other graphs gain from the generator's rewrites, and it never accumulates in 16 bits.
+        is_plain = stored_name(workload) is not None and workload.outputs[0].dtype in FLOATS
         is_plain &= all(each.dtype != "float16" for each in graph.reductions)
-        is_plain &= all(each.dtype in FLOATS for each in workload.outputs)
         # Threads that share a spatial axis would meet at barriers, where the generator shuffles.
         is_whole = plan.family in ("map", "rows") or plan.axis_threads == plan.parts == 1
         fitted = plans.fit(graph, plan)

@@ -17,7 +17,7 @@ from ..workload import serial
 from ..workload.sizes import evaluate
 from ..workload.workload import Workload
 from .calls import DenseCall
-from .choices import Choices, Generated
+from .choices import Choices, Generated, stored_name
 from .graph import Group
 
 # The version is that of the task's arguments and of the knob's fields.
@@ -43,17 +43,6 @@ def plan_of(config: Any) -> Plan:
     return (Generated if values.pop("generated", 0) else Plan)(FAMILIES[family], **values)
 
 
-def _stored_name(workload: Workload) -> str | None:
-    """The operator whose records serve a graph, whatever is fused around its reductions."""
-    results = [reduction.results[0] for reduction in workload.graph.reductions]
-    logged = any(n.op.endswith("log") and n.args[0] in results for n in workload.graph.nodes)
-    return {
-        ("map",): "sigmoid",
-        ("reduce", "sum"): "reduce_sum",
-        ("normalize", "max", "sum"): "log_softmax" if logged else "softmax",
-    }.get((workload.kind, *(result.op for result in results)))
-
-
 def _task_arguments(workload: Workload) -> tuple[Any, ...]:
     """Those of the bare operator, whose neighbouring axes merge even if an epilogue's would not."""
     dims: Any = zip(workload.reduced, workload.extents, strict=True)
@@ -63,14 +52,16 @@ def _task_arguments(workload: Workload) -> tuple[Any, ...]:
     # Relay fuses casts before a map or a sum, and after a softmax.
     result = workload.outputs[0].dtype
     dtype = result if workload.kind != "normalize" and result in FLOATS else workload.lead.dtype
-    return _stored_name(workload), shape, flags, dtype
+    return stored_name(workload), shape, flags, dtype
 
 
 def _task_of(choices: Choices) -> tuple[str, tuple[Any, ...]]:
     """The template and its arguments."""
     if choices.graph:
         op, *_, dtype = arguments = _task_arguments(choices.graph.workload)
-        if op and dtype in FLOATS:
+        # A resized softmax gains nothing from a plan for the bare one.
+        is_resized = choices.graph.workload != choices.group.workload and op != "reduce_sum"
+        if op and dtype in FLOATS and not is_resized:
             return NAME, arguments
     return GRAPH_NAME, (serial.dumps(choices.group.workload),)
 
