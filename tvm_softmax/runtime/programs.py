@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import hashlib
 import importlib.metadata
@@ -89,6 +90,13 @@ class BoundProgram:
         self._rewind = [(o.offset - o.skipped) * o.itemsize for o in operands] + [0]
         self._rewinds = any(self._rewind)
         self._launchers: dict[int, list[tuple[gpu.Launcher, _Picker]]] = {}
+        self._overlaps = True
+
+    def alone(self) -> BoundProgram:
+        """The same kernels, each launched only once the one ahead of it has drained."""
+        plain = copy.copy(self)
+        plain._overlaps, plain._launchers = False, {}
+        return plain
 
     def _kernels(self) -> list[tuple[str, geometry.Launch, _Picker]]:
         """Each kernel's name and launch, and what picks its arguments out of `_arguments`."""
@@ -108,8 +116,9 @@ class BoundProgram:
     def run_on_gpu(self, index: int, values: Sequence[Any], stream: int) -> None:
         if index not in self._launchers:
             toolkit.require(self.program.arch)
+            early = self._overlaps
             self._launchers[index] = [
-                (gpu.get(index).launcher(self.program.source, name, launch, waits=True), pick)
+                (gpu.get(index).launcher(self.program.source, name, launch, waits=early), pick)
                 for name, launch, pick in self._kernels()
             ]
         arguments = self._arguments(values)
