@@ -1,5 +1,8 @@
 import json
 import math
+import signal
+import subprocess
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -7,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tvm_softmax.bench import plots
+from tvm_softmax.bench import baselines, plots
 from tvm_softmax.bench.buffers import Buffers, byte_size
 from tvm_softmax.bench.cases import WORKLOADS
 from tvm_softmax.bench.results import OURS, Results, Row
 from tvm_softmax.bench.run import time_program
 from tvm_softmax.bench.sweep import sweep_cases
 from tvm_softmax.cli import main
-from tvm_softmax.cuda import gpu
+from tvm_softmax.cuda import gpu, toolkit
 from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.measure.timing import Timer
 from tvm_softmax.planner import choose
@@ -134,7 +137,48 @@ def test_bench_checks_and_times(tmp_path):
     )
     (row,) = Results.load(path).rows
     assert row.error <= 1
-    assert {OURS, "copy", "tvm", "torch"} <= set(row.times)
+    assert {OURS, "alone", "copy", "copy_alone", "tvm", "torch"} <= set(row.times)
+
+
+KILLED_IN_THE_THIRD_CASE = """
+import contextlib, os, signal, sys, types
+from tvm_softmax.bench import run
+from tvm_softmax.bench.results import Row
+from tvm_softmax.cli import main
+
+def made_up(timer, case, *_):
+    if case.name == "sigmoid":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return Row(case.name, case.op, [], [], "", "", 0, {"tvm_softmax": 1})
+
+card = types.SimpleNamespace(device=run.gpu.default_device(), name="a card")
+run.gpu = types.SimpleNamespace(count=lambda: 1, get=lambda: card)
+run.Timer = lambda gpu: contextlib.nullcontext(types.SimpleNamespace(gpu=gpu))
+run.copy_rate, run.measure_case = lambda timer: 1000, made_up
+main(["bench", "--only", "columns,rows-4096,sigmoid", "--peers", "none", "--json", sys.argv[1]])
+"""
+
+
+def test_a_killed_benchmark_keeps_its_finished_rows(tmp_path):
+    path = tmp_path / "results.json"
+    ended = subprocess.run([sys.executable, "-c", KILLED_IN_THE_THIRD_CASE, path], check=False)
+    assert ended.returncode == -signal.SIGKILL
+    assert [row.name for row in Results.load(path).rows] == ["columns", "rows-4096"]
+
+
+def test_the_summary_compares_like_with_like():
+    row = replace(ROW, times=ROW.times | {"floor": 9, "alone": 15, "copy_alone": 12})
+    assert Results("a card", {}, [row]).summary().splitlines()[2:] == [
+        "In a chain, over the copy: geometric mean 1.100, worst 1.100",
+        "In a chain, over the best peer: geometric mean 0.367, worst 0.367",
+        "Alone, over the copy: geometric mean 1.250, worst 1.250",
+        "Alone, over the best peer: geometric mean 0.500, worst 0.500",
+    ]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_baselines_compile_with_and_without_overlapping_launches(arch):
+    assert toolkit.cubin(baselines.SOURCE, arch, baselines.options("bfloat16"))[:4] == b"\x7fELF"
 
 
 def test_an_example_model_is_built_with_both_pipelines(tmp_path, monkeypatch):

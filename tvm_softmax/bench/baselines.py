@@ -1,4 +1,7 @@
-"""What our times are judged against: a copy, an add, and a plain hand-written map."""
+"""What our times are judged against: a copy, an add, and a plain hand-written map.
+
+Each is launched as ours are: while the kernel ahead of it drains.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from ..planner.plan import Launch
 from ..workload.sizes import ceil_div
 from .buffers import Buffers, byte_size, gpu_buffers
 from .case import BenchCase
+from .results import COPY_ALONE
 
 # Gives a kernel's arrays in one set of buffers.
 Pointers = Callable[[int], list[int]]
@@ -26,20 +30,29 @@ typedef half float16;
 typedef nv_bfloat16 bfloat16;
 #define INDEX (blockIdx.x * (int64_t)blockDim.x + threadIdx.x)
 #define GRID_STRIDE for (int64_t i = INDEX; i < n; i += gridDim.x * (int64_t)blockDim.x)
+#if __CUDA_ARCH__ >= 900
+#define WAIT asm volatile("griddepcontrol.wait;" ::: "memory")
+#else
+#define WAIT
+#endif
 
 extern "C" __global__ void copy(uint4* out, const uint4* x, int64_t n) {
+  WAIT;
   if (INDEX < n) out[INDEX] = x[INDEX];
 }
 extern "C" __global__ void add(uint4* out, const uint4* y, const uint4* dy, int64_t n) {
+  WAIT;
   if (INDEX >= n) return;
   uint4 a = y[INDEX], b = dy[INDEX];
   for (int k = 0; k < 16 / sizeof(T); ++k) ((T*)&a)[k] += ((T*)&b)[k];
   out[INDEX] = a;
 }
 extern "C" __global__ void sigmoid(T* out, const T* x, int64_t n) {
+  WAIT;
   GRID_STRIDE out[i] = 1.0f / (1.0f + __expf(-(float)x[i]));
 }
 extern "C" __global__ void sigmoid_backward(T* out, const T* y, const T* dy, int64_t n) {
+  WAIT;
   GRID_STRIDE out[i] = (1.0f - (float)y[i]) * (float)y[i] * (float)dy[i];
 }
 """
@@ -50,28 +63,38 @@ def options(dtype: str) -> tuple[str, ...]:
 
 
 def _time_kernel(
-    timer: Timer, name: str, dtype: str, arrays: Pointers, sets: int, count: int, blocks: int
+    timer: Timer,
+    name: str,
+    dtype: str,
+    arrays: Pointers,
+    sets: int,
+    count: int,
+    blocks: int,
+    overlaps: bool = True,
 ) -> float:
     launch = Launch((blocks, 1, 1), (_THREADS, 1, 1))
-    start = timer.gpu.launcher(SOURCE, name, launch, options(dtype))
+    start = timer.gpu.launcher(SOURCE, name, launch, options(dtype), waits=overlaps)
     return timer.time(lambda index: start([*arrays(index), count], timer.stream), sets)
 
 
-def _time_copy(timer: Timer, arrays: Pointers, sets: int, size: int) -> float:
+def _time_copy(timer: Timer, arrays: Pointers, sets: int, size: int) -> dict[str, float]:
+    """In a chain and alone, each the better of our kernel and the driver's copy."""
+
     def memcpy(index: int) -> None:
         checked(driver().cuMemcpyDtoDAsync(*arrays(index), size, timer.stream))
 
     vectors = ceil_div(size, 16)
     blocks = ceil_div(vectors, _THREADS)
-    kernel = _time_kernel(timer, "copy", "float32", arrays, sets, vectors, blocks)
-    return min(kernel, timer.time(memcpy, sets))
+    kernel = partial(_time_kernel, timer, "copy", "float32", arrays, sets, vectors, blocks)
+    alone = min(kernel(overlaps=False), timer.time(memcpy, sets))
+    return {"copy": min(kernel(), alone), COPY_ALONE: alone}
 
 
 def copy_rate(timer: Timer, size: int = _LARGE_COPY_BYTES) -> float:
     """The bytes that a copy of `size` bytes reads and writes in a microsecond."""
     with gpu_buffers(timer, BenchCase("", "sigmoid", (size // 4,), (), "float32")) as buffers:
         arrays = partial(buffers.pointers, ["spare", buffers.first])
-        return 2 * size / _time_copy(timer, arrays, buffers.sets, size)
+        return 2 * size / _time_copy(timer, arrays, buffers.sets, size)["copy"]
 
 
 def floor(case: BenchCase, rate: float) -> float:
@@ -81,7 +104,7 @@ def floor(case: BenchCase, rate: float) -> float:
 def time_baselines(timer: Timer, buffers: Buffers) -> dict[str, float]:
     case, first, sets = buffers.case, buffers.first, buffers.sets
     size = byte_size(buffers.layouts[first])
-    times = {"copy": _time_copy(timer, partial(buffers.pointers, ["spare", first]), sets, size)}
+    times = _time_copy(timer, partial(buffers.pointers, ["spare", first]), sets, size)
     arrays = partial(buffers.pointers, [*case.results, *case.arrays])
     for column, kernel in case.operator.baselines.items():
         if column == "grid_stride":

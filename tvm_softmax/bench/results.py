@@ -12,6 +12,8 @@ from ..tuning.job import markdown_table
 
 FORMAT, VERSION = "tvm-softmax-bench", 1
 OURS, TUNED = "tvm_softmax", "tuned"
+# With plain launches, as the peers have: none begins until the one ahead of it has drained.
+ALONE, COPY_ALONE = "alone", "copy_alone"
 PEERS = ("tvm", "torch", "torch_compile", "cudnn", "liger", "flaggems")
 _BEHIND = 1.05
 
@@ -52,6 +54,10 @@ class Row:
         return min((p for p in PEERS if p in self.times), key=self.times.__getitem__, default=None)
 
 
+def _spread(ratios: list[float]) -> str:
+    return f"geometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.3f}"
+
+
 @dataclass(repr=False)
 class Results:
     card: str
@@ -83,6 +89,12 @@ class Results:
             f"More than {_BEHIND - 1:.0%} behind the best peer: {len(behind)} of {len(compared)}",
             *(f"- {r.name}: {r.over_best_peer:.2f} times {r.best_peer}" for r in behind),
         ]
+        for how, ours, copy in (("In a chain", OURS, "copy"), ("Alone", ALONE, COPY_ALONE)):
+            if all({ours, copy} <= row.times.keys() for row in self.rows):
+                copies = [row.times[ours] / row.times[copy] for row in self.rows]
+                peers = [row.times[ours] / row.times[str(row.best_peer)] for row in compared]
+                lines += [f"{how}, over the copy: {_spread(copies)}"]
+                lines += [f"{how}, over the best peer: {_spread(peers)}"] if peers else []
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ from .baselines import copy_rate, floor, time_baselines
 from .buffers import Buffers, gpu_buffers
 from .case import BenchCase
 from .peers import COMPILING, PEERS
-from .results import OURS, TUNED, Results, Row
+from .results import ALONE, OURS, TUNED, Results, Row
 
 # Below this, starting the workers takes longer than compiling.
 _CASES_WORTH_WORKERS = 8
@@ -97,7 +97,8 @@ def measure_case(
     tuned, origin = select(case.workload, device, records)
     with gpu_buffers(timer, case) as buffers:
         ours, error = time_program(buffers, program)
-        times = {OURS: ours}
+        alone = buffers.machine.seconds(program.alone(), buffers.values, buffers.sets, REPLAYS)
+        times = {OURS: ours, ALONE: 1e6 * alone}
         if not origin.startswith(PLANNER):
             times[TUNED], _ = time_program(buffers, bind(case.workload, tuned, device.arch))
         times |= time_baselines(timer, buffers)

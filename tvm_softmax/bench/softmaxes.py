@@ -16,6 +16,9 @@ class Softmax(Operator):
     def relax(self, op: Any, x: Any) -> Any:
         return op.nn.softmax(x, *self.axis)
 
+    def flaggems(self, gems: Any, x: Any) -> Any:
+        return gems.softmax(x, *self.axis)
+
 
 class MaskedSoftmax(Operator):
     name, takes_out = "softmax", True
@@ -32,6 +35,9 @@ class LogSoftmax(Operator):
 
     def relax(self, op: Any, x: Any) -> Any:
         return op.nn.log_softmax(x, *self.axis)
+
+    def flaggems(self, gems: Any, x: Any) -> Any:
+        return gems.log_softmax(x, *self.axis)
 
 
 class SoftmaxBackward(Operator):

@@ -31,6 +31,10 @@ class Launches:
         self._places = [places for *_, places in launches]
         self._launchers: list[gpu.Launcher] = []
 
+    def alone(self) -> Launches:
+        """Its launches never overlap."""
+        return self
+
     def _arguments(self, values: Sequence[Any]) -> list[list[int]]:
         return [[values[place] + offset for place, offset in each] for each in self._places]
 
