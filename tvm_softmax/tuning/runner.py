@@ -54,7 +54,7 @@ def _describe(emulate: bool) -> Json:
     return facts | {"emulated": emulate, "version": __version__}
 
 
-def _program(workload: Workload, candidate: Json, arch: str) -> Any:
+def program_of(workload: Workload, candidate: Json, arch: str) -> Any:
     if "launches" in candidate:
         return Launches(**candidate)
     program = bind(workload, plan_from(candidate["plan"]), arch)
@@ -66,7 +66,7 @@ def _measure(request: Json, emulate: bool) -> Json:
     """Any exception means that the device's memory or context can no longer be trusted."""
     workload, machine = serial.loads(request["workload"]), process_machine(emulate)
     arrays = _arrays(workload, emulate)
-    programs = [_program(workload, each, machine.device.arch) for each in request["candidates"]]
+    programs = [program_of(workload, each, machine.device.arch) for each in request["candidates"]]
     for program in programs:
         arrays.poison_output()
         try:
