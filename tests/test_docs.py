@@ -4,30 +4,28 @@ import doctest
 import importlib
 import re
 import runpy
-from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 from tvm import topi
 
 from tvm_softmax.planner.plan import FAMILIES
 
-ROOT = Path(__file__).parents[1]
+ROOT = manual.ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "schedules/README.md"]
-# Its examples need TVM 0.19, and run in tests/relay.
-EXAMPLES = {
-    str(page.relative_to(ROOT)): blocks
-    for page in PAGES
-    if page.name != "relay.md"
-    and (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-}
+# Relay's needs TVM 0.19, and runs in tests/relay.
+WITH_CODE = [page for page in PAGES if page.name != "relay.md" and manual.blocks(page)]
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(page, tmp_path, monkeypatch):
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=name_of)
+def test_every_block_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text("\n".join(EXAMPLES[page]))
-    runpy.run_path("example.py")
+    manual.follow(page)
 
 
 @pytest.mark.parametrize("module", ["api.functions", "kernels.building", "api.user_function"])
@@ -38,11 +36,21 @@ def test_docstrings(module):
     assert (outcome.failed, outcome.attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "tuning_logs/README.md"], ids=name_of)
 def test_links(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
 @pytest.mark.emulator  # Plans follow the card.

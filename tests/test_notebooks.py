@@ -36,7 +36,7 @@ def test_the_benchmarks_runs_in_jupyter(request):
 def test_it_uses_public_names_only(path):
     code = "\n".join(code_of(path))
     assert not re.findall(r"from tvm_softmax|tvm_softmax\.|\._[a-z]", code)
-    for package, name in re.findall(r"\bts\.(?:(ops|relax)\.)?(\w+)", code):
+    for package, name in re.findall(r"\bts\.(?:(ops|relax|torch)\.)?(\w+)", code):
         assert name in (getattr(ts, package) if package else ts).__all__
 
 

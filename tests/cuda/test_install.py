@@ -75,7 +75,7 @@ def test_a_driver_for_cuda_12_gets_nvrtc_12_although_13_is_installed(with_driver
     # Unless the process has loaded 13 already.
     program = "from cuda.bindings import nvrtc; nvrtc.nvrtcVersion()"
     report = with_driver(NO_TORCH + program + DOCTOR, version=12040).stdout
-    assert '".[cuda12]"' in next(line for line in report.splitlines() if "MISSING  launch" in line)
+    assert '[cuda12]"' in next(line for line in report.splitlines() if "MISSING  launch" in line)
 
 
 @pytest.mark.emulator

@@ -100,7 +100,7 @@ def test_a_kernel_that_is_not_row_wise_gets_the_reason_and_a_remedy(audit):
 
 def test_an_open_size_other_than_the_batch_must_be_given(audit):
     model = cases.segmentation_head(("n", 8, "h", "w"))
-    assert "give --input-shape" in audit(model)
+    assert "give --input-shape h=128 --input-shape w=128" in audit(model)
     assert "idle-threads" in audit(model, "--input-shape", "2x8x64x64")
 
 
@@ -113,6 +113,14 @@ def test_what_our_pipeline_leaves_alone_is_not_called_cured():
         assert causes(ts.relax.audit(module, sizes={"n": 2048})) == {("strided-access", is_cured)}
     with pytest.raises(ValueError, match=r"sizes must give .*: n"):
         ts.relax.audit(module)
+
+
+def test_a_depthwise_convolution_is_known_to_be_cured_though_it_is_not_row_wise():
+    def layer(x, weights):
+        return op.nn.relu(op.nn.conv2d(x, weights, padding=1, groups=16))
+
+    module = module_of(layer, ((1, 16, 32, 32), "float32"), ((16, 1, 3, 3), "float32"))
+    assert causes(ts.relax.audit(module)) == {("idle-threads", True)}
 
 
 def test_a_softmax_that_is_fused_anew_is_still_known_to_be_cured():

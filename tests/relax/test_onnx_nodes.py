@@ -16,7 +16,7 @@ from tvm_softmax.relax.reducing import REDUCTIONS
 
 OPS = {*REDUCTIONS, *NORMS, "Resize", "Upsample", "ArgMax", "ArgMin"}
 OPS |= {"GroupNormalization", "MeanVarianceNormalization"}
-MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
 # The manual's table: a test's name, and the attribute that it is refused for.
 REFUSED = dict(re.findall(r"^\| `(test_\w+)` \| `(\w+)` \|$", MANUAL, re.MULTILINE))
 

@@ -32,6 +32,11 @@ def install_hint(extra: str) -> str:
     tvm = importlib.util.find_spec("tvm")
     if extra == "xgboost" or (tvm and tvm.origin and Path(tvm.origin).with_name("relay").is_dir()):
         return f"pip install {_PACKAGES.get(extra, extra)}"
+    from importlib import metadata
+
+    # pip then adds the extra to the copy that is installed, wherever that came from.
+    if any(metadata.distributions(name="tvm-softmax")):
+        return f'pip install "tvm-softmax[{extra}]"'
     return f'pip install ".[{extra}]" in a checkout of tvm-softmax'
 
 

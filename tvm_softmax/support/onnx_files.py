@@ -134,10 +134,8 @@ def with_batch_of_one(shapes: Mapping[str, Sequence[int | str]]) -> dict[str, li
     batches = {shape[0] for shape in shapes.values() if shape and isinstance(shape[0], str)}
     for name, shape in shapes.items():
         if left := [size for size in shape if isinstance(size, str) and size not in batches]:
-            example = f"{left[0]}=128"
-            raise ValueError(
-                f"input {name!r} has open sizes, {shape}: give --input-shape {example}"
-            )
+            example = " ".join(f"--input-shape {size}=128" for size in dict.fromkeys(left))
+            raise ValueError(f"input {name!r} has open sizes, {shape}: give {example}")
     for batch in sorted(batches):
         logging.getLogger("tvm_softmax").warning("Taking %s as 1; --input-shape sets it.", batch)
     return {name: [1 if s in batches else s for s in shape] for name, shape in shapes.items()}

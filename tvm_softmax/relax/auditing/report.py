@@ -19,6 +19,7 @@ from ...planner.plan import Launch
 from ...runtime.targets import tvm_target
 from .. import origins, passes
 from ..matching import why_not_ours
+from ..onnx.importing import identifier
 from ..rule import SCHEDULE
 from .remedies import remedy
 from .sampling import SECTOR_BYTES, Sample, sample
@@ -137,10 +138,12 @@ def _with_sizes(module: tvm.IRModule, sizes: Mapping[str, int]) -> tvm.IRModule:
     functions = (f for f in module.functions.values() if isinstance(f, relax.Function))
     types = (parameter.ty for function in functions for parameter in function.params)
     names = {var.name for each in types for var in relax.analysis.tir_vars_in_type(each)}
+    # The ONNX importer gives each size's name a prefix.
+    sizes = {name if name in names else identifier("size", name): n for name, n in sizes.items()}
     if names != set(sizes):
-        known = ", ".join(sorted(names)) or "none"
+        known = ", ".join(sorted(name.removeprefix("size_") for name in names)) or "none"
         raise ValueError(f"sizes must give a value to each symbolic size, and to no other: {known}")
-    return relax.transform.BindSymbolicVars(dict(sizes))(module) if sizes else module
+    return relax.transform.BindSymbolicVars(sizes)(module) if sizes else module
 
 
 class _Build:
@@ -191,7 +194,7 @@ def audit(
         is_ours = not theirs and bool(heirs or operators)
         reasons = (why_not_ours(ours.fused[each]) for each in theirs if each in ours.fused)
         reason, left = next(reasons, ""), None
-        if build is not ours and (is_ours or theirs != heirs) and any(r.findings for r in reports):
+        if build is not ours and (is_ours or heirs) and any(r.findings for r in reports):
             left = {f.cause for each in heirs for r in ours.reports(each) for f in r.findings}
         for report in reports:
             findings = tuple(

@@ -1,0 +1,133 @@
+"""Runs the code blocks of a page of the manual, from top to bottom in one folder, on either TVM.
+
+| Fence | What happens |
+|---|---|
+| python | It runs, and shares its names with the page's later blocks. |
+| python gpu | The same with --gpu. Otherwise it is only compiled. |
+| sh | Each command runs: see `Reader.type`. |
+| json NAME, csv NAME | It is saved as the file NAME. |
+| text | Nothing: it shows output, or an outline. |
+"""
+
+import contextlib
+import io
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+
+from tvm_softmax import cli
+from tvm_softmax.cuda import gpu
+
+ROOT = Path(__file__).parents[1]
+MODEL = """<ir_version: 8, opset_import: ["" : 18]>
+segment (float[batch, 3, height, width] image) => (float[?, ?, ?, ?] shares)
+<float[2, 3, 1, 1] weights = {0.1, 0.2, 0.3, -0.3, 0.1, 0.2}> {
+    scores = Conv(image, weights)
+    shares = Softmax<axis=1>(scores)
+}"""
+SERVERS = """python -m tvm.exec.rpc_tracker --host 127.0.0.1 --port 9190
+tvm-softmax serve --rpc 127.0.0.1:9190 --key h100"""
+
+
+def blocks(page):
+    """Each block's words after the opening fence, and its text."""
+    found = re.findall(r"^```(.*)\n((?s:.*?))^```$", page.read_text(), re.M)
+    return [(words.split(), text) for words, text in found]
+
+
+class Reader:
+    def __init__(self, owner):
+        self.owner, self.names, self.is_serving = owner, {}, False
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            self.port = str(unused.getsockname()[1])
+
+    def read(self, words, text):
+        match words:
+            case ["python", *mark] if mark in ([], ["gpu"]):
+                code = compile(text, "<manual>", "exec")
+                if gpu.count() or not mark:
+                    exec(code, self.names)
+            case ["sh"]:
+                for command in re.split(r"\n|&&", text.replace("$PWD", os.getcwd())):
+                    self.type(shlex.split(command.replace("9190", self.port), comments=True))
+            case ["json" | "csv", name]:
+                Path(name).write_text(text)
+            case _:
+                assert words == ["text"]
+
+    def type(self, words):
+        match words:
+            case [] | ["tools/test"]:
+                pass
+            case _ if ".venv" in " ".join(words):
+                pass  # The README's installation, which tests/test_packaging.py runs.
+            case ["export", setting]:
+                os.environ.update([setting.split("=")])
+            case ["pip", "install", *rest]:
+                if not gpu.count():  # A GPU host may have no network.
+                    self.python("-m", "pip", "install", "--dry-run", "--quiet", *rest)
+            case ["python", "-m", "tvm.exec.rpc_tracker", *_]:
+                self.serve(*words[2:], ready="bind to")
+            case ["tvm-softmax", "serve", *_]:
+                self.serve("tvm_softmax", *words[1:], ready="serving")
+            case ["python", *rest]:
+                self.python(*rest, "--help")  # They renew figures, in minutes of an idle GPU.
+            case ["tvm-softmax", "bench" | "tune", *rest] if not gpu.count():
+                if "--rpc" not in rest:
+                    assert "needs a GPU" in self.command(*words[1:], status=1)
+                if "--logs" in rest:  # For the blocks that go on to read them.
+                    logs = rest[rest.index("--logs") + 1]
+                    shutil.copytree("tuning_logs", logs, dirs_exist_ok=True)
+            case ["tvm-softmax", "bench", *rest]:
+                first = self.command("bench", *rest, "--list").split()[0]
+                self.command("bench", *rest, "--only", first, "--peers", "none")
+            case ["tvm-softmax", "tune", *rest]:
+                if "--rpc" in rest and not self.is_serving:
+                    self.read(["sh"], SERVERS)
+                self.command("tune", *rest, "--trials", "1")
+            case _:
+                assert words[0] == "tvm-softmax"
+                self.command(*words[1:])
+
+    def command(self, *words, status=0):
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            found = cli.main(words)
+        assert found == status, printed.getvalue()
+        return printed.getvalue()
+
+    def python(self, *words):
+        subprocess.run([sys.executable, *words], cwd=ROOT, check=True)
+
+    def serve(self, *words, ready):
+        if not gpu.count():
+            return
+        pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        server = subprocess.Popen([sys.executable, "-um", *words], start_new_session=True, **pipe)
+        self.owner.enter_context(server)
+        self.owner.callback(os.killpg, server.pid, signal.SIGKILL)
+        assert any(ready in line for line in server.stdout)
+        self.is_serving = True
+
+
+def follow(page):
+    """In the current folder, which first gets the files that a reader would bring."""
+    onnx.save(onnx.parser.parse_model(MODEL), "model.onnx")
+    np.save("logits.npy", np.ones((15, 8, 8), "float32"))
+    shutil.copytree(ROOT / "tuning_logs", "tuning_logs")
+    for table in "tuning_logs/workloads.tsv", "workloads.csv":
+        Path(table).write_text("shape\n64x512\n")
+    with contextlib.ExitStack() as owner, mock.patch.dict(os.environ):
+        reader = Reader(owner)
+        for block in blocks(page):
+            reader.read(*block)
