@@ -77,7 +77,7 @@ class Reader:
                 if not gpu.count():  # A GPU host may have no network.
                     self.python("-m", "pip", "install", "--dry-run", "--quiet", *rest)
             case ["python", "-m", "tvm.exec.rpc_tracker", *_]:
-                self.serve(*words[2:], ready="bind to")
+                self.serve(*words[2:], "--port-end", str(int(self.port) + 1), ready="bind to 127")
             case ["tvm-softmax", "serve", *_]:
                 self.serve("tvm_softmax", *words[1:], ready="serving")
             case ["python", *rest]:
@@ -116,7 +116,11 @@ class Reader:
         server = subprocess.Popen([sys.executable, "-um", *words], start_new_session=True, **pipe)
         self.owner.enter_context(server)
         self.owner.callback(os.killpg, server.pid, signal.SIGKILL)
-        assert any(ready in line for line in server.stdout)
+        for line in server.stdout:
+            print(line, end="")
+            if ready in line:
+                break
+        assert ready in line
         self.is_serving = True
 
 
