@@ -1,48 +1,71 @@
-"""The Relay override beside stock TVM 0.19, on the workloads that Relay has operators for."""
+"""The Relay override beside stock TVM 0.19 and our TVM 0.27 kernels, and a whole network."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import json
+import logging
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
-from tvm import autotvm, relay
+from tvm import relay
 
-from ..measure.machines import Launches
+from ..cuda import toolkit
+from ..measure.machines import GpuMachine, Launches, Machine
 from ..measure.timing import REPLAYS, Timer
-from ..relay import ansor, calls, launches, override, tasks
+from ..relay import ansor, calls, choices, override
+from ..relay.launches import model_launches
+from ..support.errors import DeviceError
+from ..tuning.runner import Json, program_of
 from .buffers import Buffers
-from .cases import REFERENCE, ROWWISE, BenchCase
-from .graphs import UsersGraph
 from .norms import EPS
-from .results import Results
-from .run import measure_case, versions
+from .relay_cases import CASES, KERNELS_FILE, BenchCase
+from .results import OURS, Results, Row
+from .run import measure_case, reason_of, time_program, versions
+
+STOCK, CURRENT, CURRENT_ALONE = "tvm_0.19", "ours_0.27", "ours_0.27_alone"
+NETWORK, _IMAGE = "network", (1, 3, 512, 1024)
+_CHANNELS, _GROUPS, _CLASSES = (3, 32, 64, 128), 8, 19
+# Relative, for the network's probabilities: its convolutions add in float32.
+_TOLERANCE = 1e-4
+
+
+def _wide(*inputs: Any) -> list[Any]:
+    return [each.astype("float32") for each in inputs]
 
 
 def _rms_norm(case: BenchCase, x: Any, weight: Any) -> Any:
-    x = x.astype("float32")
+    x, weight = _wide(x, weight)
     scaled = x * relay.rsqrt(relay.mean(x * x, 1, keepdims=True) + relay.const(EPS))
-    return (scaled * weight.astype("float32")).astype(case.dtype)
+    return (scaled * weight).astype(case.dtype)
 
 
-def _silu(x: Any) -> Any:
-    return x * relay.sigmoid(x)
+def _add_rms_norm(case: BenchCase, x: Any, residual: Any, weight: Any) -> Any:
+    total = relay.add(*_wide(x, residual)).astype(case.dtype)
+    return relay.Tuple([_rms_norm(case, total, weight), total])
 
 
-class _Resized(UsersGraph):
-    """Each subclass is one row of `heads`, whose cases need PyTorch."""
-
-    size: tuple[int, int]
-
-    def definition(self, ops: Any, topi: Any, x: Any) -> Any:
-        return getattr(ops, self.name.removeprefix("resized_"))(x, 1, size=self.size)
+def _l2_norm(case: BenchCase, x: Any) -> Any:
+    (x,) = _wide(x)
+    return (x / relay.sqrt(relay.sum(x * x, 1, keepdims=True))).astype(case.dtype)
 
 
-def _resized(name: str, op: str, shape: Any, dtype: str, size: Any) -> BenchCase:
-    operator: Any = type(name, (_Resized,), {"name": f"resized_{op}", "size": size})
-    return operator.on(name, shape, (1,), dtype)
+def _group_norm_silu(case: Any, x: Any, weight: Any, bias: Any) -> Any:
+    """Written out, as Relay's own is wrong with the channels last, and rounds before the SiLU."""
+    axes = (1, 3) if case.channels_last else (2, 3)
+    x, weight, bias = _wide(x, weight, bias)
+    deviation = x - relay.mean(x, axes, keepdims=True)
+    variance = relay.mean(deviation * deviation, axes, keepdims=True)
+    y = deviation * relay.rsqrt(variance + relay.const(EPS)) * weight + bias
+    return (y * relay.sigmoid(y)).astype(case.dtype)
 
 
 def _larger(case: Any, x: Any) -> Any:
@@ -52,52 +75,174 @@ def _larger(case: Any, x: Any) -> Any:
 _MODELS: dict[str, Callable[..., Any]] = {
     "layer_norm": lambda _, *inputs: relay.nn.layer_norm(*inputs, 1, EPS),
     "rms_norm": _rms_norm,
-    "l2_norm": lambda _, x: x / relay.sqrt(relay.sum(x * x, 1, keepdims=True)),
+    "add_rms_norm": _add_rms_norm,
+    "l2_norm": _l2_norm,
     "group_norm": lambda case, *inputs: relay.nn.group_norm(*inputs, case.groups, 1, EPS),
-    "group_norm_silu": lambda *given: _silu(_MODELS["group_norm"](*given)),
+    "group_norm_silu": _group_norm_silu,
     "argmax": lambda _, x: relay.argmax(x, 1).astype("int64"),
     "resized_argmax": lambda case, x: _MODELS["argmax"](case, _larger(case, x)),
     "resized_softmax": lambda case, x: relay.nn.softmax(_larger(case, x), 1),
 }
-_RESIZES = [
-    _resized("resize-softmax", "softmax", (8, 15, 168, 224), "float32", (336, 448)),
-    _resized("resize-argmax-cityscapes", "argmax", (1, 19, 128, 256), "float32", (1024, 2048)),
-    _resized("resize-argmax-ade20k", "argmax", (4, 150, 128, 128), "float16", (512, 512)),
-]
-CASES = REFERENCE | {n: c for n, c in ROWWISE.items() if c.op in _MODELS and not c.channels_last}
-CASES |= {case.name: case for case in _RESIZES}
+
+
+def _shape(case: Any, layout: Any) -> tuple[int, ...]:
+    """That of an input in memory, with its groups apart where the norm is written out."""
+    if case.op != "group_norm_silu":
+        return layout.shape
+    groups, positions = (case.groups, case.shape[1] // case.groups), math.prod(layout.shape[2:])
+    batch = layout.shape[:1] if layout.shape[1:] else ()
+    return (*batch, positions, *groups) if case.channels_last else (*batch, *groups, positions)
 
 
 def model_of(case: BenchCase) -> Any:
     if case.op not in _MODELS:
         return ansor.relay_module(calls.DenseCall(case.op, case.shape, case.axis, case.dtype))
-    inputs = [relay.var(name, shape=x.shape, dtype=x.dtype) for name, x in case.arrays.items()]
-    return tvm.IRModule.from_expr(_MODELS[case.op](case, *inputs))
+    inputs = [relay.var(n, shape=_shape(case, x), dtype=x.dtype) for n, x in case.arrays.items()]
+    return tvm.IRModule.from_expr(relay.Function(inputs, _MODELS[case.op](case, *inputs)))
 
 
-def program_of(case: BenchCase, arch: str, overridden: bool) -> Any:
-    model, target = model_of(case), f"cuda -arch={arch}"
-    with override() if overridden else nullcontext():
-        built = launches.launches_of(lambda: relay.build(model, target).get_lib())
-    return Launches(**built)
+def network(image: tuple[int, ...], dtype: str = "float32") -> tuple[Any, dict[str, Any]]:
+    """Three stages that halve the image, a classifier, a resize and a softmax; and the inputs."""
+    rng, arrays = np.random.default_rng(0), dict[str, Any]()
+
+    def given(*shape: int, scale: float = 1) -> Any:
+        name = f"input{len(arrays)}"
+        arrays[name] = rng.normal(0, scale, shape).astype("float32").astype(dtype)
+        return relay.var(name, shape=shape, dtype=dtype)
+
+    x = given(*image)
+    for before, after in zip(_CHANNELS, _CHANNELS[1:], strict=False):
+        x = relay.nn.conv2d(x, given(after, before, 3, 3), 2, 1, kernel_size=3)
+        x = relay.nn.relu(relay.nn.group_norm(x, given(after), given(after), _GROUPS))
+    x = relay.nn.conv2d(x, given(_CLASSES, after, 1, 1, scale=after**-0.5), kernel_size=1)
+    return tvm.IRModule.from_expr(relay.nn.softmax(relay.image.resize2d(x, image[2:]), 1)), arrays
 
 
-def _plan(case: BenchCase, arch: str) -> Any:
-    with override():
-        (task,) = autotvm.task.extract_from_program(model_of(case), {}, f"cuda -arch={arch}")
-    return tasks.retargeted(task, task.target)[1].default()
+def exact_network(image: tuple[int, ...]) -> Any:
+    """By stock TVM on the CPU, in float64."""
+    model, arrays = network(image, "float64")
+    # Recent versions of LLVM refuse the debug records of the floats that this pass names.
+    with tvm.transform.PassContext(config={"tir.disable_cse_tir": True}):
+        run = relay.create_executor("graph", model, tvm.cpu(), "llvm").evaluate()
+    return run(**arrays).numpy()
 
 
-def _time_stock(timer: Timer, buffers: Buffers) -> float:
-    program = program_of(buffers.case, buffers.machine.device.arch, False)
-    return 1e6 * buffers.machine.seconds(program, buffers.values, buffers.sets, REPLAYS)
+class Model(Launches):
+    """A built model, with its constants on `machine` until `owner` ends."""
+
+    def __init__(self, machine: Machine, owner: ExitStack, constants: Any, **launches: Any) -> None:
+        super().__init__(**launches)
+        self._constants = [machine.allocate(each.nbytes, owner) for each in constants]
+        for pointer, array in zip(self._constants, constants, strict=True):
+            machine.upload(pointer, array)
+
+    def _arguments(self, values: Sequence[Any]) -> list[list[int]]:
+        return super()._arguments([*self._constants, *values])
+
+
+def measure_network(machine: Machine, image: Any, programs: dict[str, Json], exact: Any) -> Row:
+    row = Row(NETWORK, NETWORK, [*image], [1], "float32", programs[OURS]["plan"], 0, {})
+    arrays = [*network(image)[1].values(), result := np.empty(exact.shape, "float32")]
+    with ExitStack() as owner:
+        values = [machine.allocate(each.nbytes, owner) for each in arrays]
+        for name, built in programs.items():
+            result[:] = np.nan
+            for pointer, array in zip(values, arrays, strict=True):
+                machine.upload(pointer, array)
+            program: Any = Model(machine, owner, **built)
+            machine.run(program, values)
+            machine.download(result, values[-1])
+            if not (error := float(np.max(abs(result - exact) / exact)) / _TOLERANCE) <= 1:
+                raise DeviceError(f"the network is wrong with {name}: {error:.3g} times the bound")
+            row.error = round(error, 3) if name == OURS else row.error
+            row.times[name] = round(1e6 * machine.seconds(program, lambda _: values, 1, REPLAYS), 3)
+    return row
+
+
+@contextmanager
+def _logged_plans() -> Iterator[list[str]]:
+    plans, level = list[str](), choices.log.level
+
+    def note(record: Any) -> bool:
+        plans.extend([str(record.plan)] if hasattr(record, "plan") else [])
+        return False
+
+    choices.log.addFilter(note)
+    choices.log.setLevel(logging.INFO)
+    try:
+        yield plans
+    finally:
+        choices.log.removeFilter(note)
+        choices.log.setLevel(level)
+
+
+def built(model: Any, inputs: list[str], arch: str, overridden: bool) -> Json:
+    """The arguments of `Model`, with the plans in words."""
+    with override() if overridden else nullcontext(), _logged_plans() as plans:
+        launches = model_launches(model, f"cuda -arch={arch}", inputs)
+    return launches | {"plan": "; ".join(plans)}
+
+
+def _compile(name: str, arch: str, overridden: bool) -> Json:
+    """Runs in a worker, and leaves the machine code in the cache on disk."""
+    case = CASES.get(name)
+    model, inputs = (model_of(case), case.arrays) if case else network(_IMAGE)
+    try:
+        launches = built(model, [*inputs], arch, overridden)
+    except Exception as error:  # TVM's errors cannot leave the process.
+        raise DeviceError(reason_of(error)) from None
+    toolkit.cubin(launches["source"], arch)
+    return launches
+
+
+def _time_stock(job: Any, _: Timer, buffers: Buffers) -> float:
+    """Unchecked, since it adds 16-bit values in 16 bits."""
+    with ExitStack() as owner:
+        program: Any = Model(buffers.machine, owner, **job.result())
+        return 1e6 * buffers.machine.seconds(program, buffers.values, buffers.sets, REPLAYS)
+
+
+def _time_current(kernel: Json, alone: bool, _: Timer, buffers: Buffers) -> float:
+    program = program_of(buffers.workload, kernel, buffers.machine.device.arch)
+    return time_program(buffers, program.alone() if alone else program)[0]
 
 
 def main(timer: Timer, folder: Path) -> None:
-    results = Results(timer.gpu.name, versions() | {"tvm": "0.19"}, [])
-    for case in CASES.values():
-        program = program_of(case, timer.gpu.device.arch, True)
-        program.plan = _plan(case, timer.gpu.device.arch)
-        results.rows.append(measure_case(timer, case, program, {"tvm_0.19": _time_stock}, False))
+    arch, current = timer.gpu.device.arch, {}
+    with suppress(FileNotFoundError):
+        current = json.loads((folder / KERNELS_FILE).read_text())
+    cores = len(os.sched_getaffinity(0))
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
+        exact = pool.submit(exact_network, _IMAGE)
+        jobs = {
+            name: {each: pool.submit(_compile, name, arch, each == OURS) for each in (OURS, STOCK)}
+            for name in (NETWORK, *CASES)
+        }
+        for kernel in current.values():
+            pool.submit(toolkit.cubin, kernel["source"], arch)
+
+    def measure(name: str) -> Row:
+        if name == NETWORK:
+            programs = {each: job.result() for each, job in jobs[name].items()}
+            return measure_network(GpuMachine(timer), _IMAGE, programs, exact.result())
+        peers: dict[str, Any] = {}
+        for peer in (CURRENT, CURRENT_ALONE) if name in current else ():
+            peers[peer] = partial(_time_current, current[name], peer == CURRENT_ALONE)
+        peers[STOCK] = partial(_time_stock, jobs[name][STOCK])
+        with ExitStack() as owner:
+            program: Any = Model(GpuMachine(timer), owner, **jobs[name][OURS].result())
+            return measure_case(timer, CASES[name], program, peers, False)
+
+    results, failures = Results(timer.gpu.name, versions() | {"tvm": "0.19"}, []), []
+    for name in (*CASES, NETWORK):
+        try:
+            results.rows.append(row := measure(name))
+        except Exception as error:  # The other rows are still worth having.
+            failures.append(f"{name}: {reason_of(error)}")
+            print(failures[-1], flush=True)
+            continue
+        print(row, row.failures or "", flush=True)
         results.save(folder / "relay.json")
     print(results)
+    if failures:
+        raise SystemExit("\n".join(failures))

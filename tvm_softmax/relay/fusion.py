@@ -205,7 +205,8 @@ def _upstream(expr: Any, seen: set[Any], depth: int = 0) -> Iterator[Any]:
 def written_out_norm(call: Any) -> Any:
     """Where `call` scales the elements of one array by reductions of that array, all of that."""
     calls = list(_upstream(call, set()))
-    if not any(name_of(each) in _REDUCTIONS for each in calls):
+    # A square of deviations is on its way to a variance, and the norm ends later.
+    if len({*call.args}) == 1 or not any(name_of(each) in _REDUCTIONS for each in calls):
         return None
     shape = _type(call).shape
     inputs, cuts, has_more = {call: None}, list[Any](), False

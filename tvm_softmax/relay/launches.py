@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tvm
-from tvm import tir
+from tvm import relay, tir
 
 from ..workload.sizes import ceil_div
 from .graph import nodes_in
@@ -17,32 +18,74 @@ _ALIGNMENT = 256
 _SECOND_HTANH = "CUDA_UNSUPPORTED_HALF_MATH_UNARY(htanh, tanhf)\n"
 
 
+class _Trace:
+    """Runs a build, and then follows calls of its functions. An array is a place among the
+    program's values and an offset in bytes."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        modules: list[Any] = []
+
+        @tvm.instrument.pass_instrument
+        class Watcher:
+            def run_before_pass(self, module: Any, info: Any) -> None:
+                # Kernels have been split off, and the host still calls them plainly.
+                if info.name == "tir.MakePackedAPI" and len(module.functions) > 1:
+                    modules.append(module)
+
+        with tvm.transform.PassContext(opt_level=3, instruments=[Watcher()]):
+            self.built = build()
+        self.module, self._size, self._launches = modules[-1], 0, list[Any]()
+
+    def allocate(self, shape: Iterable[Any], dtype: str) -> list[int]:
+        start, bits = self._size, math.prod(map(int, shape)) * tvm.DataType(dtype).bits
+        self._size += ceil_div(bits, 8 * _ALIGNMENT) * _ALIGNMENT
+        return [-1, start]
+
+    def call(self, host: Any, arrays: Iterable[list[int]]) -> None:
+        places = {host.buffer_map[p].data: x for p, x in zip(host.params, arrays, strict=True)}
+        for each in nodes_in(tir.Allocate, host.body):
+            places[each.buffer_var] = self.allocate(each.extents, each.dtype)
+        for call in nodes_in(tir.Call, host.body):
+            if call.op in self.module.functions:
+                attributes = nodes_in(tir.AttrStmt, self.module[call.op].body)
+                bound = (each for each in attributes if each.attr_key == "thread_extent")
+                extents = {each.node.thread_tag: int(each.value) for each in bound}
+                self._launches.append([call.op.name_hint, extents, [places[x] for x in call.args]])
+
+    def result(self, library: Any) -> dict[str, Any]:
+        source = library.imported_modules[0].get_source().replace(_SECOND_HTANH, "")
+        return {"source": source, "launches": self._launches, "workspace_bytes": self._size}
+
+
 def launches_of(build: Callable[[], Any]) -> dict[str, Any]:
     """The arguments of `machines.Launches`. `build` gives a module of one function."""
-    split: list[Any] = []
+    trace = _Trace(build)
+    (host,) = (function for function in trace.module.functions.values() if function.buffer_map)
+    trace.call(host, ([place, 0] for place in range(len(host.params))))
+    return trace.result(trace.built)
 
-    @tvm.instrument.pass_instrument
-    class Watcher:
-        def run_before_pass(self, module: Any, info: Any) -> None:
-            # Kernels have been split off, and the host still calls them plainly.
-            if info.name == "tir.MakePackedAPI" and len(module.functions) > 1:
-                split.append(module)
 
-    with tvm.transform.PassContext(opt_level=3, instruments=[Watcher()]):
-        source = build().imported_modules[0].get_source()
-    functions = split[0].functions
-    (host,) = (function for function in functions.values() if function.buffer_map)
-    places = {host.buffer_map[each].data: [place, 0] for place, each in enumerate(host.params)}
-    size, launches = 0, []
-    for each in nodes_in(tir.Allocate, host.body):
-        places[each.buffer_var] = [-1, size]
-        bits = math.prod(map(int, each.extents)) * tvm.DataType(each.dtype).bits
-        size += ceil_div(bits, 8 * _ALIGNMENT) * _ALIGNMENT
-    for call in nodes_in(tir.Call, host.body):
-        if call.op in functions:
-            attributes = nodes_in(tir.AttrStmt, functions[call.op].body)
-            bound = (each for each in attributes if each.attr_key == "thread_extent")
-            extents = {each.node.thread_tag: int(each.value) for each in bound}
-            launches.append([call.op.name_hint, extents, [places[each] for each in call.args]])
-    source = source.replace(_SECOND_HTANH, "")
-    return {"source": source, "launches": launches, "workspace_bytes": size}
+def model_launches(model: Any, target: Any, inputs: Sequence[str]) -> dict[str, Any]:
+    """The same for a whole model. It takes its "constants", `inputs`, and then its outputs."""
+    trace = _Trace(lambda: relay.build(model, target))
+    graph = json.loads(trace.built.get_graph_json())
+    nodes, first, constants = graph["nodes"], graph["node_row_ptr"], trace.built.get_params()
+    inputs = [*constants, *inputs]
+    shapes, dtypes = (graph["attrs"][key][1] for key in ("shape", "dltype"))
+
+    def entry(node: int, index: int, *_: int) -> int:
+        """A reshape is its input."""
+        is_view = nodes[node].get("attrs", {}).get("func_name") == "__nop"
+        return entry(*nodes[node]["inputs"][0]) if is_view else first[node] + index
+
+    arrays = {first[n]: [inputs.index(nodes[n]["name"]), 0] for n in graph["arg_nodes"]}
+    arrays |= {entry(*head): [n, 0] for n, head in enumerate(graph["heads"], len(inputs))}
+    for n, node in enumerate(nodes):
+        if node["op"] == "tvm_op" and entry(n, 0) == first[n]:
+            own = range(first[n], first[n + 1])
+            arrays |= {k: trace.allocate(shapes[k], dtypes[k]) for k in own if k not in arrays}
+            given = [*(entry(*each) for each in node["inputs"]), *own]
+            trace.call(trace.module[node["attrs"]["func_name"]], map(arrays.__getitem__, given))
+    return trace.result(trace.built.get_lib()) | {
+        "constants": [each.numpy() for each in constants.values()]
+    }
