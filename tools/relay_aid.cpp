@@ -1,5 +1,5 @@
-// What a TVM 0.19 built without CUDA lacks: an entry to its CUDA code generator, a "cuda" device
-// (host memory here), and a module whose kernels are Python functions. See relay_aid.py.
+// What a TVM 0.19 built without CUDA lacks: an entry to its CUDA code generator, a stand-in "cuda"
+// device in host memory, and a module whose kernels are Python functions. See relay_aid.py.
 #include <tvm/runtime/device_api.h>
 #include <tvm/runtime/module.h>
 #include <tvm/runtime/registry.h>
@@ -80,9 +80,14 @@ class HostAsCuda final : public DeviceAPI {
 
 class Kernels final : public ModuleNode {
  public:
-  Kernels(String source, PackedFunc find) : source_(source), find_(find) {}
+  Kernels(String source, PackedFunc find, Optional<Module> real)
+      : source_(source), find_(find), real_(real) {}
   const char* type_key() const override { return "cuda"; }
-  int GetPropertyMask() const override { return ModulePropertyMask::kRunnable; }
+  int GetPropertyMask() const override {
+    return real_ ? real_.value()->GetPropertyMask() : ModulePropertyMask::kRunnable;
+  }
+  // So an exported library holds TVM's own CUDA module, and nothing of this one.
+  void SaveToBinary(dmlc::Stream* stream) override { real_.value()->SaveToBinary(stream); }
   String GetSource(const String&) override { return source_; }
   PackedFunc GetFunction(const String& name, const ObjectPtr<Object>&) override {
     return find_(name);
@@ -91,18 +96,20 @@ class Kernels final : public ModuleNode {
  private:
   String source_;
   PackedFunc find_;
+  Optional<Module> real_;
 };
 
 }  // namespace
 
 TVM_REGISTER_GLOBAL("relay_aid.generate").set_body_typed(Generate);
-TVM_REGISTER_GLOBAL("relay_aid.module").set_body_typed([](String source, PackedFunc find) {
-  return Module(make_object<Kernels>(source, find));
-});
+TVM_REGISTER_GLOBAL("relay_aid.module")
+    .set_body_typed([](String source, PackedFunc find, Optional<Module> real) {
+      return Module(make_object<Kernels>(source, find, real));
+    });
 TVM_REGISTER_GLOBAL("relay_aid.allocated_bytes").set_body_typed([](void* data) {
   return (int64_t)Allocations().at(data);
 });
-TVM_REGISTER_GLOBAL("device_api.cuda").set_body_typed([]() {
+TVM_REGISTER_GLOBAL("relay_aid.host_as_cuda").set_body_typed([]() {
   static DeviceAPI* device = new HostAsCuda;
   return (void*)device;
 });

@@ -10,7 +10,9 @@ if Path(importlib.util.find_spec("tvm").origin).with_name("relay").is_dir():
     sys.path.insert(0, str(Path(__file__).parents[2] / "tools"))
     import relay_aid
 
-    relay_aid.install()
+    def pytest_configure(config):
+        relay_aid.install(on_gpu=config.getoption("--gpu"))
+
 else:
     collect_ignore_glob = ["*"]
 

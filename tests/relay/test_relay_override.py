@@ -38,7 +38,7 @@ def test_segmentation_is_one_kernel_and_four_again_afterwards():
         ts.relay.unregister()
     assert (len(stock), len(ran.calls), ran.families) == (4, 1, ["spatial"])
     again = launches_of("segmentation")
-    assert [call[:3] for call in again] == [call[:3] for call in stock]
+    assert again == stock
 
 
 def test_undoing_puts_back_the_very_same_strategies():

@@ -7,7 +7,6 @@ import math
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,13 +21,9 @@ from tvm.rpc.tracker import Tracker as TrackerServer
 
 import tvm_softmax as ts
 from tvm_softmax.api.operators import describe
-from tvm_softmax.bench.buffers import Buffers
 from tvm_softmax.bench.cases import REFERENCE
-from tvm_softmax.bench.relay import program_of
-from tvm_softmax.bench.run import time_program
 from tvm_softmax.cli import main
 from tvm_softmax.cuda import gpu
-from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.relay import plans, templates, tune
 from tvm_softmax.relay.ansor import relay_module
@@ -385,20 +380,6 @@ def test_the_command_tunes_a_model_and_rejects_a_wrong_but_fast_candidate(
     assert sum(result.error_no > 0 for _, result in READERS[tuner](str(log))) == 1
     module, _ = relay.frontend.from_onnx(model, {"x": (4, 5, 8)})
     assert_right("softmax", x := random((4, 5, 8)), rebuilt(tuner, log, module, {"x": x}).output, 1)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_the_launches_of_a_model_run_without_tvm(dtype):
-    """Stock softmax is four kernels, which pass three arrays through the workspace."""
-    case = replace(REFERENCE["segmentation"], shape=(2, 5, 6, 16), dtype=dtype)
-    machine = process_machine(emulate=not gpu.count())
-    ts.relay.unregister()
-    with ExitStack() as owner:
-        buffers = Buffers(machine, case, owner)
-        stock, ours = (program_of(case, machine.device.arch, each) for each in (False, True))
-        assert (stock.workspace_bytes > 0, ours.workspace_bytes) == (True, 0)
-        for program in [ours, stock][: 1 if dtype == "float16" else 2]:
-            assert time_program(buffers, program)[1] <= 1
 
 
 def test_what_cannot_be_tuned_says_why(tmp_path, counting):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +112,7 @@ def network(image: tuple[int, ...], dtype: str = "float32") -> tuple[Any, dict[s
         return relay.var(name, shape=shape, dtype=dtype)
 
     x = given(*image)
-    for before, after in zip(_CHANNELS, _CHANNELS[1:], strict=False):
+    for before, after in pairwise(_CHANNELS):
         x = relay.nn.conv2d(x, given(after, before, 3, 3), 2, 1, kernel_size=3)
         x = relay.nn.relu(relay.nn.group_norm(x, given(after), given(after), _GROUPS))
     x = relay.nn.conv2d(x, given(_CLASSES, after, 1, 1, scale=after**-0.5), kernel_size=1)
@@ -152,10 +153,13 @@ def measure_network(machine: Machine, image: Any, programs: dict[str, Json], exa
             program: Any = Model(machine, owner, **built)
             machine.run(program, values)
             machine.download(result, values[-1])
-            if not (error := float(np.max(abs(result - exact) / exact)) / _TOLERANCE) <= 1:
-                raise DeviceError(f"the network is wrong with {name}: {error:.3g} times the bound")
+            error = float(np.max(abs(result - exact) / exact)) / _TOLERANCE
+            if not error <= 1:
+                row.failures[name] = f"its error is {error:.3g} times the bound"
             row.error = round(error, 3) if name == OURS else row.error
             row.times[name] = round(1e6 * machine.seconds(program, lambda _: values, 1, REPLAYS), 3)
+    if OURS in row.failures:
+        raise DeviceError(f"{row.failures[OURS]}: {row}")
     return row
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import te
@@ -11,6 +11,7 @@ from tvm import te
 from .. import planner
 from ..planner import space
 from ..planner.plan import Case, Plan
+from ..planner.problem import DATA_REGISTERS
 from ..support.dtypes import FLOATS
 from ..workload.workload import Workload
 from . import generated, maps, plans, reductions, short_rows
@@ -28,6 +29,15 @@ class Generated(Plan):
 
 def _generated(plan: Plan) -> Generated:
     return Generated(**vars(plan))
+
+
+def _within_registers(workload: Workload, plan: Plan) -> Plan:
+    """Given TVM 0.19's loops, the assembler takes up to twice the registers for a large share of a
+    row, and fewer clusters fit the GPU. A packed plan states its limit."""
+    is_large = plan.cluster > 1 and not plan.streamed and plan.elements >= DATA_REGISTERS
+    return (
+        replace(plan, packed=True) if is_large and space.can_pack(workload, plan.vector) else plan
+    )
 
 
 def stored_name(workload: Workload) -> str | None:
@@ -86,7 +96,7 @@ class Choices:
         plan = planner.choose(self.group.workload, plans.with_clusters(self.target))
         if self.graph and self._primitives_suffice(plan):
             return plans.choose(self.graph, plans.device_of(self.target))
-        return _generated(plan)
+        return _generated(_within_registers(self.group.workload, plan))
 
     def candidates(self) -> list[Plan]:
         """The tuners' space, with the default first."""

@@ -49,8 +49,9 @@ class _Trace:
             if call.op in self.module.functions:
                 attributes = nodes_in(tir.AttrStmt, self.module[call.op].body)
                 bound = (each for each in attributes if each.attr_key == "thread_extent")
-                extents = {each.node.thread_tag: int(each.value) for each in bound}
-                self._launches.append([call.op.name_hint, extents, [places[x] for x in call.args]])
+                extents = {str(each.node.thread_tag): int(each.value) for each in bound}
+                name, given = str(call.op.name_hint), [places[x] for x in call.args]
+                self._launches.append([name, extents, given])
 
     def result(self, library: Any) -> dict[str, Any]:
         source = library.imported_modules[0].get_source().replace(_SECOND_HTANH, "")
