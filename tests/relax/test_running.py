@@ -18,6 +18,7 @@ from tvm_softmax.relax import checking, rule, running
 from tvm_softmax.relax.onnx import importing, nodes
 from tvm_softmax.runtime.targets import named_device, tvm_target
 
+NEAREST = 'coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 PAIR = module_of(
     lambda x, y: relax.Tuple([relax.op.nn.softmax(x * y), relax.op.argmax(x, 1)]),
     (("n", 8), "float32"),
@@ -95,6 +96,26 @@ def test_the_first_wrong_kernel_is_named_and_nothing_is_written(checked, monkeyp
     assert status == 1
     assert "differs from float64 is softmax (our schedule, for Softmax(y)): at [" in text
     assert not (tmp_path / "m.so").exists()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "method"),
+    [
+        ("float", "2, 2", 'mode="linear"'),
+        ("float", "0.7, 1.1", NEAREST),
+        ("float16", "0.7, 1.1", NEAREST),
+    ],
+)
+def test_a_resize_passes_its_check(dtype, scales, method, tmp_path):
+    body = f"s = Constant<value=float[4] {{1, 1, {scales}}}>() y = Resize<{method}>(x, , s)"
+    model = cases.model(f"({dtype}[1,3,10,30] x) => ({dtype}[?,?,?,?] y)", body)
+    onnx.save(model, tmp_path / "m.onnx")
+    assert cli.main(["compile", "--check", str(tmp_path / "m.onnx")]) == 0
+
+
+def test_inputs_of_one_shape_are_sized_together():
+    model = cases.model("(float[n,m] x, float[n,m] y) => (float[n,m] z)", "z = Add(x, y)")
+    assert importing.input_sizes(model, {"": (1, 8)}) == {"x": [1, 8], "y": [1, 8]}
 
 
 def test_a_wrong_import_is_found_at_the_output(checked, monkeypatch):

@@ -31,6 +31,7 @@ _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3}
 ADDS_UP = 5
 _FLOAT = re.compile(r'(?<="dtype":")(?:float32|b?float16)(?=")')
 _ROUNDS = re.compile(r'"\w+\.(?:round|nearbyint|floor|ceil|trunc)"')
+_FLOORS = re.compile(r'"\w+\.(?:floor|ceil)"')
 # Beyond this a value is a mask, and says nothing of its neighbours' size.
 _MASK = 6e4
 # For the sizes that a model leaves open: the first of each input, and any other.
@@ -94,12 +95,24 @@ def random_inputs(function: relax.Function) -> list[Any]:
     return arrays
 
 
-def _widened(argument: Any) -> Any:
+def _wide_type(function: Any) -> str:
+    """Which element a resize takes depends on how float32 rounds its place, so that must stay."""
+    return "float32" if _FLOORS.search(tvm.ir.save_json(function)) else "float64"
+
+
+def _widened_function(function: Any, dtype: str) -> Any:
+    text = _FLOAT.sub(dtype, tvm.ir.save_json(function))
+    # C's `fmaf`, which our definitions call, has its type in its name.
+    return tvm.ir.load_json(text.replace('"fmaf"', '"fma"') if dtype == "float64" else text)
+
+
+def _widened(argument: Any, dtype: str) -> Any:
     if not isinstance(argument, tvm.runtime.Tensor):
         return argument
     values = argument.numpy()
+    is_narrow = values.dtype.name in _TOLERANCES
     with np.errstate(all="ignore"):  # An output holds any bits at first.
-        return tvm.runtime.tensor(values.astype(float) if is_float(values.dtype.name) else values)
+        return tvm.runtime.tensor(values.astype(dtype) if is_narrow else values)
 
 
 class Check:
@@ -118,10 +131,9 @@ class Check:
             for name in self._built
             if name in fused and "tirx.is_scheduled" not in fused[name].attrs
         }
+        self._types = {name: _wide_type(each) for name, each in self._definitions.items()}
         wide = {
-            name: tvm.ir.load_json(_FLOAT.sub("float64", tvm.ir.save_json(function))).with_attr(
-                "global_symbol", name
-            )
+            name: _widened_function(function, self._types[name]).with_attr("global_symbol", name)
             for name, function in self._definitions.items()
         }
         with failing_in_one_line():
@@ -143,7 +155,7 @@ class Check:
         if name not in self._definitions or self.first_fault:
             return
         if before:
-            self._before = [*map(_widened, arguments)]
+            self._before = [_widened(each, self._types[name]) for each in arguments]
             return
         self._bar.update()
         self._on_cpu[name](*self._before)

@@ -85,8 +85,9 @@ def input_sizes(model: Any, given: Shapes | None) -> dict[str, list[int | str]]:
     names = dict.fromkeys(s for own in declared.values() for s in own or () if isinstance(s, str))
     renamed = [s for each in (given or {}).values() if isinstance(each, Sequence) for s in each]
     fixed: dict[int | str, int | str] = {}
+    all_alike = len(set(map(str, declared.values()))) == 1
     for name, stated in (given or {}).items():
-        name = next(iter(declared)) if name == "" and len(declared) == 1 else name
+        name = next(iter(declared)) if name == "" and all_alike else name
         shape = _given_shape(name, stated)
         if name in declared:
             own = declared[name] = shape if declared[name] is None else declared[name]
