@@ -84,10 +84,12 @@ class Kernels final : public ModuleNode {
       : source_(source), find_(find), real_(real) {}
   const char* type_key() const override { return "cuda"; }
   int GetPropertyMask() const override {
-    return real_ ? real_.value()->GetPropertyMask() : ModulePropertyMask::kRunnable;
+    return ModulePropertyMask::kRunnable | ModulePropertyMask::kBinarySerializable;
   }
-  // So an exported library holds TVM's own CUDA module, and nothing of this one.
-  void SaveToBinary(dmlc::Stream* stream) override { real_.value()->SaveToBinary(stream); }
+  // An exported library holds TVM's own CUDA module. Without one, it cannot be loaded.
+  void SaveToBinary(dmlc::Stream* stream) override {
+    if (real_) real_.value()->SaveToBinary(stream);
+  }
   String GetSource(const String&) override { return source_; }
   PackedFunc GetFunction(const String& name, const ObjectPtr<Object>&) override {
     return find_(name);

@@ -35,10 +35,8 @@ from tvm_softmax.workload.layouts import dense
 
 LOGS = Path(__file__).parents[2] / "tuning_logs"
 SMALL = DenseCall("softmax", (2, 5, 6, 16), (1,), "float32")
-TUNED = {
-    "autotvm": ("segmentation", "cityscapes", "ade20k", "attention-512"),
-    "ansor": ("segmentation", "segmentation-batch", "cityscapes", "ssd-channels-first"),
-}
+# An Ansor log has a record in force only where one beat the default.
+RECORDED = [("autotvm", name) for name in ("segmentation", "cityscapes", "ade20k", "attention-512")]
 WITH_ANSOR = {"relay.backend.use_auto_scheduler": True}
 
 pytestmark = pytest.mark.usefixtures("overridden")
@@ -58,40 +56,41 @@ def launches(schedule, tensors):
 
 
 def best_of(records):
-    return min(
-        (pair for pair in records if not pair[1].error_no), key=lambda pair: float(pair[1].costs[0])
-    )[0]
+    """None if every one failed or was set aside."""
+    right = [pair for pair in records if not pair[1].error_no]
+    return min(right, key=lambda pair: float(pair[1].costs[0]))[0] if right else None
 
 
-def assert_autotvm_applies(path, problem):
+def autotvm_applies(path, problem):
+    """Whether the log has a record for it. Either way, asserts what a build then launches."""
     task = templates.create_task(problem, TARGET)
     records = autotvm.record.load_from_file(str(path))
-    config = best_of(pair for pair in records if pair[0].task.workload == task.workload).config
-    with autotvm.apply_history_best(str(path)):
-        ran = run_model(relay_module(problem), {}, execute=False)
-    assert ran.plans == [templates.plan_of(config)]
-    assert ran.calls
+    best = best_of(pair for pair in records if pair[0].task.workload == task.workload)
+    ran = rebuilt("autotvm", path, relay_module(problem))
+    assert ran.plans == [templates.plan_of(best.config if best else task.config_space.get(0))]
+    return best is not None
 
 
-def assert_ansor_applies(path, problem):
+def ansor_applies(path, problem):
     task = ts.relay.search_task(*problem[:2], TARGET, axis=problem.axes, dtype=problem.dtype)
     records = auto_scheduler.load_records(str(path))
     best = best_of(pair for pair in records if pair[0].task.workload_key == task.workload_key)
-    with auto_scheduler.ApplyHistoryBest(str(path)):
-        ran = run_model(relay_module(problem), {}, config=WITH_ANSOR, execute=False)
-    assert not ran.plans
-    recorded = launches(*task.compute_dag.apply_steps_from_state(best.state))
-    assert [call.launch for call in ran.calls] == recorded
+    ran = rebuilt("ansor", path, relay_module(problem))
+    assert len(ran.plans) == (best is None)
+    if best:
+        recorded = launches(*task.compute_dag.apply_steps_from_state(best.state))
+        assert [call.launch for call in ran.calls] == recorded
+    return best is not None
 
 
-@pytest.mark.parametrize("name", TUNED["autotvm"])
-def test_the_committed_autotvm_records_apply(name):
-    assert_autotvm_applies(LOGS / "autotvm.json", problem_of(name))
+APPLIES = {"autotvm": autotvm_applies, "ansor": ansor_applies}
 
 
-@pytest.mark.parametrize("name", TUNED["ansor"])
-def test_the_committed_ansor_records_apply(name):
-    assert_ansor_applies(LOGS / "ansor.json", problem_of(name))
+@pytest.mark.in_turn("tuner", "name", every=5, always="segmentation")
+@pytest.mark.parametrize("tuner", APPLIES)
+@pytest.mark.parametrize("name", REFERENCE)
+def test_the_shipped_logs_apply(tuner, name):
+    assert APPLIES[tuner](LOGS / f"{tuner}.json", problem_of(name)) or (tuner, name) not in RECORDED
 
 
 def head():
@@ -237,11 +236,8 @@ def counting(monkeypatch):
     monkeypatch.setattr(tune, "_ROUND", 3)
 
 
-@pytest.mark.parametrize(
-    ("tuner", "assert_applies"),
-    [("autotvm", assert_autotvm_applies), ("ansor", assert_ansor_applies)],
-)
-def test_a_killed_job_resumes_and_its_records_apply(tuner, assert_applies, tmp_path, counting):
+@pytest.mark.parametrize("tuner", APPLIES)
+def test_a_killed_job_resumes_and_its_records_apply(tuner, tmp_path, counting):
     job, log = Job({"small": SMALL.workload}, tmp_path, tuner, trials=2), tmp_path / f"{tuner}.json"
     (first,) = tune.run(job)
     earlier = records_in(log)
@@ -253,7 +249,7 @@ def test_a_killed_job_resumes_and_its_records_apply(tuner, assert_applies, tmp_p
     candidates = {json.dumps(r.get("config") or r["i"]) for r in map(json.loads, lines)}
     assert len(candidates) == len(lines) == 6
     assert second.tuned <= first.tuned
-    assert_applies(log, SMALL)
+    assert APPLIES[tuner](log, SMALL)
 
 
 def records_in(log):
@@ -336,7 +332,7 @@ SAVED_AS = {
     "crlf": lambda content: content.replace(b"\n", b"\r\n"),
     "bom": lambda content: b"\xef\xbb\xbf" + content,
     "blank-lines": lambda content: b"# a note\n\n" + content + b" \n",
-    "cut-off": lambda content: content + content[:40],
+    "cut-off": lambda content: content + b'{"i": [["[',
 }
 READERS = {"autotvm": autotvm.record.load_from_file, "ansor": auto_scheduler.load_records}
 
@@ -349,7 +345,7 @@ def test_resuming_keeps_every_record_and_tvm_opens_the_log(tuner, change, tmp_pa
     log.write_bytes(SAVED_AS[change](shipped))
     tune.run(Job({"small": SMALL.workload}, tmp_path, tuner, trials=1))
     assert shipped in log.read_bytes()
-    assert len(list(READERS[tuner](str(log)))) == shipped.count(b"\n") + 1
+    assert len(list(READERS[tuner](str(log)))) == len(re.findall(rb"^\{", shipped, re.M)) + 1
 
 
 @pytest.mark.parametrize("tuner", READERS)

@@ -28,7 +28,7 @@ def choices_for(outs: Sequence[Tensor], target: Any) -> Choices:
 def planned(outs: Sequence[Tensor], relay_op: Any = None) -> Any:
     """The schedule of the best record, or of the planner's choice. Raises `Declined`."""
     choices = choices_for(outs, tvm.target.Target.current())
-    return choices.schedule(templates.plan_for(choices, relay_op))
+    return templates.scheduled(choices, templates.plan_for(choices, relay_op))
 
 
 def stage_by_stage(outs: Sequence[Tensor]) -> Any:

@@ -25,7 +25,8 @@ NAME, GRAPH_NAME = "tvm_softmax_v1.cuda", "tvm_softmax_graph_v1.cuda"
 _KNOB = "plan"
 # After the family. The first release's records end before "generated".
 _FIELDS = ["threads", "vector", "items", "axis_threads", "position_threads", "parts", "streamed"]
-_FIELDS += ["generated", *(f.name for f in fields(Plan)[1:] if f.name not in _FIELDS)]
+_FIELDS += ["generated", "repeat", "packed", "flat", "interleaved"]
+_FIELDS += [each.name for each in fields(Plan)[1:] if each.name not in _FIELDS]
 _FLAGS = [each.name for each in fields(Plan) if each.type == "bool"]
 # What each task that has the knob schedules, by its `config_space`.
 CHOICES: WeakKeyDictionary[Any, Choices] = WeakKeyDictionary()
@@ -80,6 +81,15 @@ def _configured(choices: Choices) -> Plan | None:
     return None if config.is_fallback else plan_of(config)
 
 
+def scheduled(choices: Choices, plan: Plan | None) -> Any:
+    """XGBTuner's default features describe each loop, and it fails unless all schedules have as
+    many. So its workers, which build nothing, get a loop for each of the plan's numbers."""
+    if plan is None or autotvm.tuner.xgboost_cost_model._extract_task is None:
+        return choices.schedule(plan)
+    # A loop of one step would be dropped.
+    return te.create_schedule([te.compute((n + 2,), lambda i: i).op for n in _numbers(plan)])
+
+
 @autotvm.template(NAME)
 def _operator(op: str, shape: tuple[int, ...], reduced: tuple[int, ...], dtype: str) -> Any:
     from .schedules import planned
@@ -98,7 +108,7 @@ def _graph(text: str) -> Any:
         for name, each in workload.arguments.items()
     }
     choices = Choices(Group(workload, arrays, {}), None, tvm.target.Target.current())
-    return choices.schedule(_configured(choices)), [*arrays.values()]
+    return scheduled(choices, _configured(choices)), [*arrays.values()]
 
 
 def plan_for(choices: Choices, relay_op: Any = None) -> Plan | None:
