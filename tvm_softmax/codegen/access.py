@@ -33,6 +33,15 @@ class Place(NamedTuple):
     lanes_left: Stage | None = None
 
 
+class Columns(NamedTuple):
+    """For vectors that lie differently in each row. See `odd_rows`."""
+
+    # (repeat, item, lane) -> whether a sum takes that element from here.
+    counted: Stage
+    # repeat -> how far the vectors lie past those of an aligned row.
+    head: Stage
+
+
 @dataclass(frozen=True)
 class Fragment:
     """The elements that each thread takes, indexed by (repeat, item, lane)."""
@@ -43,6 +52,7 @@ class Fragment:
     place: Callable[[Operand], Place]
     # The same test for a row that is taken to exist. Often it always holds, and masks fall away.
     within: Stage | None = None
+    columns: Columns | None = None
 
     def in_row(self, repeat: Expr, item: Expr) -> Expr:
         return (self.within or self.exists)(repeat, item)

@@ -13,11 +13,11 @@ from ..workload.graph import Reduction
 from ..workload.merging import Round, with_kept_exponentials
 from ..workload.padding import EXISTS
 from ..workload.workload import Operand
-from . import access, intrinsics, reducing, scalars, values
+from . import access, intrinsics, odd_rows, reducing, scalars, values
 from .access import Fragment, Held
 from .intrinsics import Expr
 from .stages import Stage
-from .tile import Tile
+from .tile import Reach, Tile
 from .values import Known, Loaded
 
 
@@ -60,9 +60,7 @@ def _with_shared(tile: Tile, loaded: Loaded) -> Loaded:
     return loaded._replace(shared=shared)
 
 
-def reduce(
-    tile: Tile, loaded: Sequence[Loaded], round: Round, known: Known, reach: reducing.Reach
-) -> Known:
+def reduce(tile: Tile, loaded: Sequence[Loaded], round: Round, known: Known, reach: Reach) -> Known:
     sources = [partial(_terms, tile, each) for each in loaded]
     return reducing.reduce_rows(tile, round, sources, known, reach)
 
@@ -76,6 +74,8 @@ def _terms(tile: Tile, loaded: Loaded, reduction: Reduction, known: Known) -> re
         elements = [
             values.of_element(tile, loaded, padding.padded(t), known) for t in reduction.terms
         ]
+    if (columns := loaded.fragment.columns) and reduction.results[0].op not in ("max", "min"):
+        return reducing.Terms((), odd_rows.summed_in_columns(tile, columns, reduction, elements))
 
     def term(element: Stage, repeat: Expr, position: Expr, item: Expr, lane: Expr) -> Expr:
         return element(repeat, item, position + lane)

@@ -7,12 +7,14 @@ from typing import Any
 
 from ..ops.compat import HAS_S_TIR, allocating, dtype_of, tirx
 from ..planner import plan as geometry
+from ..planner.order import drifts
 from ..planner.plan import WORKSPACE, Case
 from ..workload.padding import Padding
 from ..workload.workload import Workload
 from . import cells, interleaved, long_rows, nesting, short_rows, split, transposing
 from . import map as map_family
 from .intrinsics import Expr
+from .odd_rows import OddRowTile
 from .rows import RowTile
 from .spatial import SpatialTile
 from .stages import Stages
@@ -29,7 +31,8 @@ def kernels(context: Context) -> list[Stages]:
         return interleaved.kernels(context)
     if context.plan.family == "short-rows":
         return short_rows.kernels(context)
-    make_tile = SpatialTile if context.workload.is_spatial else RowTile
+    of_rows = OddRowTile if drifts(context.workload, context.plan) else RowTile
+    make_tile = SpatialTile if context.workload.is_spatial else of_rows
     if context.plan.family == "split":
         return split.kernels(context, make_tile)
     tile = make_tile(context, context.new_kernel(), context.plan.parts, context.workload.backwards)

@@ -80,6 +80,13 @@ def larger_halves(dtype: str, first: Expr, second: Expr) -> Expr:
     return device_function("uint32", name, "unsigned a, unsigned b", body, first, second)
 
 
+def from_lane(value: Expr, lane: Expr, lanes: int) -> Expr:
+    """`value` as another thread has it, among the `lanes` that this thread is one of."""
+    dtype, body = dtype_of(value), "return __shfl_sync(0xffffffffu, +value, lane, lanes);"
+    parameters = f"{C_TYPES[dtype]} value, int lane, int lanes"
+    return device_function(dtype, f"ts_from_lane_{dtype}", parameters, body, value, lane, lanes)
+
+
 def address_of(element: Expr) -> Expr:
     return tirx.call_intrin("handle", builtin("address_of"), element)
 

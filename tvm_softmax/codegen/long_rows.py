@@ -29,12 +29,12 @@ def stream_round(tile: Tile, round: Round, known: Known) -> Known:
     if edges := tile.edges():
         parts.append(core.reduce(tile, core.load(tile, edges), round, known, "thread"))
     with tile.stages.loop(tile.steps):
-        chunk = core.reduce(tile, core.load(tile, [tile.body()]), round, known, "thread")
+        chunk = core.reduce(tile, core.load(tile, tile.chunk()), round, known, tile.steps_reach)
         merger, terms = scalars.reducer(as_one(round)), [chunk[each] for each in round.results]
         running = tile.stages.accumulate("running", tile.results_shape, merger, terms)
     parts.append(dict(zip(round.results, running, strict=True)))
     sources = [reducing.of_parts(tile, round, part) for part in parts]
-    return reducing.reduce_rows(tile, round, sources, known, "block")
+    return reducing.reduce_rows(tile, round, sources, known, "block", tile.steps_reach)
 
 
 def stream_outputs(tile: Tile, known: Known) -> None:
@@ -46,7 +46,7 @@ def stream_outputs(tile: Tile, known: Known) -> None:
 
 def stream_elements(tile: Tile, known: Known) -> None:
     with tile.loop_backwards():
-        core.write_elements(tile, core.load(tile, [tile.body()]), known)
+        core.write_elements(tile, core.load(tile, tile.chunk()), known)
     core.write_elements(tile, core.load(tile, tile.edges()), known)
 
 
@@ -98,7 +98,7 @@ def one_kernel(tile: Tile) -> None:
     """Reduces and writes the tile's rows, by whichever of the two means the plan asks for."""
     plan, graph, is_cluster = tile.plan, tile.workload.graph, tile.parts > 1
     tile.stages.resident = resident_blocks(tile.workload, plan)
-    loaded = [] if plan.streamed else core.load(tile, [tile.body(), *tile.edges()])
+    loaded = [] if plan.streamed else core.load(tile, [*tile.chunk(), *tile.edges()])
     known = core.row_inputs(tile)
     for round in rounds(graph) if is_cluster or plan.streamed else [whole(graph)]:
         own = (

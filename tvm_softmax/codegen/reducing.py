@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tvm import te
 
@@ -15,10 +15,9 @@ from ..workload.merging import Round, of_part, waves
 from . import scalars, values
 from .intrinsics import Expr
 from .stages import Stage
-from .tile import Tile
+from .tile import Reach, Tile
 from .values import Known
 
-Reach = Literal["thread", "block"]
 Shape = tuple[int, int]
 
 
@@ -46,10 +45,17 @@ def of_parts(tile: Tile, round: Round, part: Known, count: int | None = None) ->
 
 
 def reduce_rows(
-    tile: Tile, round: Round, sources: Sequence[Source], known: Known, reach: Reach
+    tile: Tile,
+    round: Round,
+    sources: Sequence[Source],
+    known: Known,
+    reach: Reach,
+    reached: Reach = "thread",
 ) -> Known:
-    """The round's results over `sources`, which every thread within `reach` then holds."""
-    lanes, warps = (1, 1) if reach == "thread" else (tile.lanes, tile.warps)
+    """The round's results over `sources`, which every thread within `reach` then holds. Those
+    within `reached` have the same sources."""
+    lanes = tile.lanes if reached == "thread" != reach else 1
+    warps = tile.warps if reach == "block" else 1
     stride = tile.plan.position_threads
     return reduce_lanes(tile, round, sources, known, tile.results_shape, stride, lanes, warps)
 
@@ -76,7 +82,7 @@ def reduce_lanes(
                 results[result] = tile.stages.compute(f"warp_{result.op}", shape, across)
         if warps > 1:
             slots = [
-                [publish(tile, r, results[r], lanes)[1] for r in each.results] for each in wave
+                [publish(tile, r, results[r], tile.lanes)[1] for r in each.results] for each in wave
             ]
             tile.stages.barrier()
             for reduction, stages in zip(wave, slots, strict=True):

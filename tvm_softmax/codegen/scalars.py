@@ -16,9 +16,10 @@ from tvm import te
 
 from ..planner.plan import WARP
 from ..support.dtypes import ITEMSIZE, is_float, register_dtype
-from ..workload.expressions import Expression, walk
+from ..workload.expressions import Expression, apply, walk
 from ..workload.graph import Reduction, sides
 from ..workload.interpreter import MATH
+from ..workload.padding import EXISTS
 from .intrinsics import C_TYPES, Expr, device_function, from_word
 
 _OPERATORS = {
@@ -30,6 +31,7 @@ _OPERATORS = {
 _FLOAT = {
     "div": "{0} / {1}",
     "rounded_mul": "__{kind}mul_rn({0}, {1})",
+    "rounded_add": "__{kind}add_rn({0}, {1})",
     "mod": "fmod{f}({0}, {1})",
     "max_number": "fmax{f}({0}, {1})",
     "min_number": "fmin{f}({0}, {1})",
@@ -170,11 +172,18 @@ def literal(value: Expression) -> Expr:
     return computed(value, lambda _: None)
 
 
-def combined(reduction: Reduction, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
-    def leaf(node: Expression) -> Expr:
-        return (left if node.op == "left" else right)[node.value]
+def combined(
+    reduction: Reduction, left: Sequence[Expr], right: Sequence[Expr], where: Expr = None
+) -> tuple[Expr, ...]:
+    """Unless `where` holds, just `left`."""
 
-    return tuple(computed(combiner, leaf) for combiner in reduction.combiners)
+    def leaf(node: Expression) -> Expr:
+        return where if node is EXISTS else (left if node.op == "left" else right)[node.value]
+
+    made = list(reduction.combiners)
+    if where is not None:
+        made = [apply("select", EXISTS, c, sides(n, c.dtype)[0]) for n, c in enumerate(made)]
+    return tuple(computed(combiner, leaf) for combiner in made)
 
 
 def reducer(reduction: Reduction) -> Any:

@@ -27,7 +27,7 @@ class ShortRowTile(Tile):
     def __init__(self, context: Context, stages: Stages) -> None:
         workload = context.workload
         self.inner: int = evaluate(workload.inner, {})
-        self.slice: int = evaluate(workload.length, {}) * self.inner
+        self.slice = evaluate(workload.length, context.sizes) * self.inner
         self.slices = geometry.slices_per_block(workload, context.plan)
         self.run = self.slices * self.slice
         super().__init__(context, stages, parts=1)
@@ -83,9 +83,8 @@ class ShortRowTile(Tile):
         elements = self.workload.rows * self.workload.length
 
         def left() -> Expr:
-            return te.min(self.context.size(elements) - self.block * self.run, self.run).astype(
-                "int32"
-            )
+            rest = self.context.size(elements) - self.block * self.run
+            return te.min(rest, self.run).astype("int32")
 
         def start(_: Expr, item: Expr) -> Expr:
             return (item * threads + self.stages.thread) * vector
@@ -93,7 +92,8 @@ class ShortRowTile(Tile):
         def last(*_: Expr) -> Expr:
             return left() // vector * vector + self.stages.thread
 
-        items = ceil_div(self.run // vector, threads)
+        longest = self.slices * self.inner * geometry.longest_staged(self.workload, self.plan)
+        items = ceil_div(longest // vector, threads)
         fragments: list[Any] = [
             ((1, items, vector), lambda *i: start(*i) + vector <= left(), start)
         ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tvm import te
 
@@ -20,6 +20,8 @@ from ..workload.workload import Operand, Workload
 from .access import Fragment, Place
 from .intrinsics import Expr
 from .stages import Stage, Stages
+
+Reach = Literal["thread", "warp", "block"]
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Tile:
 
     # Values of elements that are the same in all of a thread's rows.
     common: Sequence[Expression] = ()
+    # How far each step of a loop is reduced, before it joins the earlier steps.
+    steps_reach: Reach = "thread"
 
     def divide_blocks(self) -> tuple[Stage, Stage]:
         """Which rows a block takes, and which part of them."""
@@ -110,6 +114,9 @@ class Tile:
     def body(self) -> Fragment:
         """The thread's share of the current chunk."""
         raise NotImplementedError
+
+    def chunk(self) -> list[Fragment]:
+        return [self.body()]
 
     def edges(self) -> list[Fragment]:
         """Elements that belong to no chunk."""
@@ -156,10 +163,15 @@ class Tile:
             yield
         self._step = forwards
 
+    @property
+    def chunk_number(self) -> Expr:
+        """Blocks take chunks in turn."""
+        return self._step() * self.parts + self.part
+
     def along_axis(self, item: Expr) -> Expr:
-        """Which element or vector of the row `item` is. Blocks take chunks in turn."""
-        chunk = self._step() * self.parts + self.part
-        return (chunk * self.plan.items + item) * self.plan.axis_threads + self.axis_thread
+        """Which element or vector of the row `item` is."""
+        first = self.chunk_number * self.plan.items
+        return (first + item) * self.plan.axis_threads + self.axis_thread
 
     def unravel(self, index: Expr, dims: Sequence[int]) -> list[Expr]:
         coordinates = []

@@ -6,9 +6,12 @@ from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import evaluate
 from ..workload.workload import Workload
 from .axis import rows, short_rows
+from .buckets import for_any_length, is_image
+from .cells import is_resampling
 from .devices import Device
 from .long_positions import interleaved
-from .plan import WARP, Case, Plan, transposed_dim
+from .order import order_matters
+from .plan import WARP, Case, Plan, anchor, transposed_dim
 from .positions import spatial
 from .problem import BLOCK, DRAM_BURST_BYTES, SECTOR_BYTES, Problem
 from .resampled import resampled
@@ -18,11 +21,40 @@ from .space import widest_sides, widest_vector
 _AXIS_LIMITS = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536)
 _SPATIAL_AXIS_LIMITS = (8, 32, 128, 512)
 _LONGER_AXIS = 1 << 22
+_USUAL_PIXELS = 1 << 16
 
 
 def choose(workload: Workload, device: Device, plain: bool = False) -> Plan:
     """The plan for a workload whose axis has a known length."""
-    return _choose(Problem(workload, device, evaluate(workload.length, {}), plain=plain))
+    length = evaluate(workload.length, {})
+    if plain:
+        return _choose(Problem(workload, device, length, plain=True))
+    if is_image(workload) and not is_resampling(workload) and (plan := _image(workload, device)):
+        return plan
+    plan = _choose(_problem(workload, device, length))
+    return for_any_length(workload, plan) or plan
+
+
+def _problem(workload: Workload, device: Device, length: int, unbounded: bool = False) -> Problem:
+    # The rows of a resize's gradient are pixels, and cannot be told from the batch.
+    has_batch = workload.is_spatial or not is_resampling(workload)
+    any_batch = has_batch and order_matters(workload.graph)
+    return Problem(workload, device, length, unbounded, any_batch=any_batch)
+
+
+def _image(workload: Workload, device: Device) -> Plan | None:
+    """One of three plans, by whether a channel holds whole vectors, pairs, or neither."""
+    pixels, vector = evaluate(workload.extents[-1], {}), VECTOR_BYTES // anchor(workload).itemsize
+
+    def planned(multiple: int) -> Plan:
+        like = workload.with_innermost(_USUAL_PIXELS + multiple)
+        return _choose(Problem(like, device, evaluate(workload.length, {}), any_batch=True))
+
+    plan = planned(0)
+    if pixels % (2 * vector) and (pixels % vector or planned(vector) != plan):
+        plan = planned(2 - pixels % 2)
+    fits = plan.family == "spatial" and plan.vector <= widest_vector(workload)
+    return plan if fits and not plan.streamed else None
 
 
 def choose_cases(workload: Workload, device: Device) -> tuple[Case, ...]:
@@ -34,8 +66,8 @@ def choose_cases(workload: Workload, device: Device) -> tuple[Case, ...]:
         limits = limits[::3]
     # TVM would drop the kernel of a case that no length reaches, and renumber the others.
     limits = tuple(limit for limit in limits if limit >= workload.length.factor)
-    bounded = [Case(_choose(Problem(workload, device, limit)), limit) for limit in limits]
-    return (*bounded, Case(_choose(Problem(workload, device, _LONGER_AXIS, unbounded=True))))
+    bounded = [Case(_choose(_problem(workload, device, limit)), limit) for limit in limits]
+    return (*bounded, Case(_choose(_problem(workload, device, _LONGER_AXIS, unbounded=True))))
 
 
 def _choose(problem: Problem) -> Plan:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
+from .buckets import SHORT_ROW_REGISTERS, pads_freely
 from .devices import PORTABLE_CLUSTER
 from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, SMALL_BLOCK, Problem
@@ -36,9 +37,11 @@ def short_rows(problem: Problem) -> Plan | None:
         longest //= 2 if workload.kind == "reduce" else 1
         if length > longest or (widest_vector(workload) == vector and length % vector == 0):
             return None
+    is_shared = pads_freely(workload) and not problem.plain
 
     def holding(elements: int) -> Plan | None:
-        along = ceil_power_of_two(ceil_div(length, elements))
+        of_row = min(elements, problem.elements_in(SHORT_ROW_REGISTERS)) if is_shared else elements
+        along = ceil_power_of_two(ceil_div(length, of_row))
         items = ceil_div(length, along)
         repeat = floor_power_of_two(elements // items)
         plan = Plan("short-rows", SMALL_BLOCK, vector, items, along, repeat=repeat)
@@ -47,7 +50,7 @@ def short_rows(problem: Problem) -> Plan | None:
     plan = holding(problem.elements_in(_STAGED_REGISTERS)) or holding(
         problem.elements_in(DATA_REGISTERS // 2)
     )
-    if plan and problem.underfills(plan):
+    if plan and problem.underfills(plan) and not is_shared:
         return holding(problem.elements_in(DATA_REGISTERS // 8)) or plan
     return plan
 
@@ -66,6 +69,8 @@ def rows(problem: Problem) -> Plan:
     workload = problem.workload
     vector = widest_vector(workload)
     vectors = items_for(workload, problem.length, vector, 1)
+    if vectors * vector == _LONGEST_SHORT_ROW < problem.length and vector <= 4:
+        vectors += 1  # These few lengths are not worth a kernel of their own.
     # Four loads in flight for each thread keep memory busy; narrow loads need more.
     wanted = max(min(problem.elements_in(DATA_REGISTERS) // vector, max(4, 16 // vector)), 1)
     # Combining a heavy row's results over more than two warps would cost more than that gains.
@@ -75,6 +80,8 @@ def rows(problem: Problem) -> Plan:
     # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
     along = max(along, min(ceil_power_of_two(vectors), 8))
     items = ceil_div(vectors, along)
+    if items == 3 and along > 8 and pads_freely(workload) and not problem.plain:
+        items = 4  # An item that holds nothing moves nothing, and halves the number of kernels.
     repeat = 2 if items == 1 else 1
     # A heavy row's barriers should hold up no other row.
     threads = (along if along > WARP else BLOCK) if problem.is_heavy else max(along, SMALL_BLOCK)
@@ -102,12 +109,13 @@ def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
 
 def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
     usual, workload = streamed(problem, plan), problem.workload
-    if problem.plain or workload.symbols:
+    if problem.plain or problem.is_symbolic:
         return usual
     items = max(problem.elements_in(DATA_REGISTERS) // plan.vector, 1)
     steps = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * items)
     merges = len(workload.graph.reductions) > 1 and not workload.keeps_elements
-    is_busy = not problem.underfills(usual, RESIDENT_BLOCKS / steps if workload.stored else 4)
+    rows_for_each = RESIDENT_BLOCKS / steps if workload.stored else 1 if problem.any_batch else 4
+    is_busy = not problem.underfills(usual, rows_for_each)
     if (problem.is_heavy or merges) and is_busy:
         # Many short blocks, so that the last wave does not run on alone.
         most = min(problem.device.largest_cluster, PORTABLE_CLUSTER)

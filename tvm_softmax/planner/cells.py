@@ -81,8 +81,7 @@ def _divided(workload: Workload, node: Expression) -> Cells | None:
     if index.op not in _READS or divisor.op != "constant" or (start < 0 and node.op == "div"):
         return None
     operand = workload.inputs[index.value]
-    # A batch of 1 has a stride too.
-    dims = [dim for dim, n in enumerate(workload.extents) if n != 1 and operand.strides[dim]]
+    dims = [dim for dim, stride in enumerate(operand.strides) if stride]
     if operand.role != "index" or len(dims) != 1:
         return None
     step = operand.strides[dims[0]]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from ..workload.layouts import VECTOR_BYTES
 from ..workload.padding import Padding
 from ..workload.sizes import Size, common_divisor, evaluate, symbol
 from ..workload.workload import Operand, Workload
-from .plan import Plan, can_peel, chunk, transposed_dim
+from .buckets import for_any_length, is_image
+from .plan import Plan, anchor, can_peel, chunk, transposed_dim
 
 # Up to here an axis is a number of classes or channels, which seldom changes, and whose padding
 # the compiler can drop. Beyond, it is often a sequence length that grows with each call.
@@ -55,16 +57,23 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
 def _stays_fixed(workload: Workload, plan: Plan, dim: int) -> bool:
     if plan.interleaved or (plan.family == "map" and plan.position_threads > 1):
         return dim > 0 or (plan.family == "map" and transposed_dim(workload) == 0)
+    if plan == for_any_length(workload, plan):
+        return False
     if plan.family == "short-rows":
         return dim >= workload.reduced_dims[0]
     if workload.is_spatial and dim == len(workload.extents) - 1:
-        # A known stride puts each load's offset in the instruction, which saves up to 60 registers.
-        return True
+        # A known stride puts each load's offset in the instruction. A long axis needs that.
+        return not is_image(workload) or plan.streamed
     if workload.reduced[dim]:
         # Each load would divide by the extent of a reduced dimension other than the first.
         divides = dim != workload.reduced_dims[0]
         length = evaluate(workload.length, {})
-        return divides or length <= LONGEST_FIXED_AXIS or _spares_masks(workload, plan, length)
+        return (
+            divides
+            or is_image(workload)
+            or length <= LONGEST_FIXED_AXIS
+            or _spares_masks(workload, plan, length)
+        )
     return False
 
 
@@ -78,4 +87,13 @@ def _divisor_to_keep(workload: Workload, plan: Plan, dim: int) -> int:
     """Only whether the innermost dimension holds whole vectors changes the code."""
     if dim < len(workload.extents) - 1 or (workload.kind == "map" and can_peel(workload)):
         return 1
-    return plan.vector if common_divisor(plan.vector, workload.extents[dim]) == plan.vector else 1
+    if plan.family == "short-rows":
+        return 1
+    # Wide tiles of positions also gain from knowing that they share no vector.
+    size, is_written_in_tiles = (
+        anchor(workload).itemsize,
+        workload.is_spatial and bool(workload.stored),
+    )
+    widest = [VECTOR_BYTES // size] * (is_written_in_tiles and plan.vector * size > 4)
+    extent = evaluate(workload.extents[dim], {})
+    return next(n for n in (*widest, plan.vector, 1) if extent % n == 0)

@@ -160,10 +160,14 @@ def slices_per_block(workload: Workload, plan: Plan) -> int:
     return plan.groups * plan.repeat // inner // multiple * multiple
 
 
+def longest_staged(workload: Workload, plan: Plan) -> int:
+    return workload.length if isinstance(workload.length, int) else chunk(workload, plan)
+
+
 def staged_elements(workload: Workload, plan: Plan) -> int:
     """Shared memory for one operand of a short-rows block, with a row for its idle threads too."""
     inner = evaluate(workload.inner, {})
-    return ceil_div(plan.groups * plan.repeat, inner) * inner * evaluate(workload.length, {})
+    return ceil_div(plan.groups * plan.repeat, inner) * inner * longest_staged(workload, plan)
 
 
 def staging_rooms(workload: Workload) -> dict[Operand, Operand]:

@@ -43,7 +43,7 @@ def spatial(problem: Problem) -> Plan:
 
 def _narrow_slice(problem: Problem) -> Plan | None:
     """Neighbours along the axis are neighbours in memory too, so many lanes should take them."""
-    if problem.workload.symbols or not problem.is_narrow:
+    if problem.is_symbolic or not problem.is_narrow:
         return None
     length, held = problem.length, problem.elements_in(_DATA_REGISTERS_OF_A_NARROW_SLICE)
     tile = tile_of(problem, problem.position_vector, LINE_BYTES)

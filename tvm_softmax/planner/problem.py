@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ..workload.interpreter import MATH
 from ..workload.merging import partial_results
-from ..workload.sizes import Size, evaluate, floor_power_of_two
+from ..workload.sizes import Size, Symbolic, ceil_div, evaluate, floor_power_of_two, product
 from ..workload.workload import Workload
 from . import plan as geometry
 from .devices import Device
@@ -22,6 +23,9 @@ RESIDENT_BLOCKS = 8
 SECTOR_BYTES, DRAM_BURST_BYTES, LINE_BYTES = 32, 64, 128
 # What is assumed of a symbolic size other than the axis.
 _TYPICAL_SIZE = 16
+# A plan for any batch is made for this much. It fills the GPU a few times over, so the plan suits
+# larger tensors too, and it is little enough for a lone long row to be shared among many blocks.
+_USUAL_BYTES = 64 << 20
 _SLOW_FUNCTIONS = MATH.keys() - {"fma", "fabs", "floor", "ceil", "trunc", "nearbyint"}
 
 
@@ -34,6 +38,23 @@ class Problem:
     unbounded: bool = False
     # For schedules that can neither pack nor write flat.
     plain: bool = False
+    # The plan must not depend on how many rows there are.
+    any_batch: bool = False
+
+    @cached_property
+    def counted(self) -> Workload:
+        """The workload whose rows the rules count."""
+        workload = self.workload
+        if not self.any_batch:
+            return workload
+        outer = workload.reduced_dims[0]
+        others = product(workload.extents[dim] for dim in workload.kept_dims[outer:])
+        batch = ceil_div(_USUAL_BYTES, max(self.guess(others) * self.length * self.itemsize, 1))
+        return replace(workload, extents=(batch, *[1] * (outer - 1), *workload.extents[outer:]))
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(isinstance(extent, Symbolic) for extent in self.counted.extents)
 
     def guess(self, size: Size) -> int:
         return evaluate(size, self.typical)
@@ -75,7 +96,7 @@ class Problem:
         return max(registers // registers_per_element(self.workload), 1)
 
     def blocks(self, plan: Plan) -> int:
-        return max(geometry.row_blocks(self.workload, plan, self.typical), 1)
+        return max(geometry.row_blocks(self.counted, plan, self.typical), 1)
 
     def parts_to_fill(self, plan: Plan, each: int) -> int:
         """Into how many parts rows can be cut before a multiprocessor has over `each` blocks."""
@@ -83,4 +104,4 @@ class Problem:
 
     def underfills(self, plan: Plan, each: float = 2) -> bool:
         """Whether a multiprocessor gets fewer than `each` blocks, so that latency sets the time."""
-        return not self.workload.symbols and self.blocks(plan) < each * self.device.multiprocessors
+        return not self.is_symbolic and self.blocks(plan) < each * self.device.multiprocessors

@@ -10,6 +10,7 @@ from ..support.files import PathLike
 from ..workload.workload import Workload
 from . import choose, logs
 from .devices import Device
+from .order import same_order
 from .plan import Plan
 from .space import verify
 
@@ -75,7 +76,7 @@ def select(workload: Workload, device: Device, records: Records = None) -> tuple
     if not searched:
         return choose(workload, device), f"{PLANNER}; records are off"
     notes = []
-    for folder in searched:
+    for number, folder in enumerate(searched):
         notes += _unread(folder)
         usable: dict[logs.Trial, Path] = {}
         for record in logs.read(folder, logs.key_of(workload)):
@@ -90,6 +91,11 @@ def select(workload: Workload, device: Device, records: Records = None) -> tuple
             notes.append(f"passed over a record in {record.path.parent}: {reason}")
         if usable:
             best = logs.best_first(usable)[0]
+            # Only records that were asked for may give one batch size bits of its own.
+            is_unasked = number == len(searched) - 1
+            if is_unasked and not same_order(workload, best.plan, choose(workload, device)):
+                notes.append(f"passed over a record in {usable[best]}: it sums in another order")
+                continue
             time = f"{1e6 * (best.seconds or 0):.2f} us on {best.card or best.arch}"
             return best.plan, "; ".join([f"a record in {usable[best]}, {time}", *_few(notes)])
     return choose(workload, device), "; ".join([PLANNER, *_few(notes)])

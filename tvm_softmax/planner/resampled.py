@@ -38,7 +38,7 @@ def resampled(problem: Problem) -> Plan | None:
         return Plan("cells", SMALL_BLOCK, 1, max(length, 1), repeat=repeat)
     repeat = min(range(1, most + 1), key=cost)
     plan = Plan("cells", SMALL_BLOCK, 1, _items(problem, repeat), repeat=repeat, streamed=True)
-    filling = problem.parts_to_fill(plan, RESIDENT_BLOCKS // 2) * (not workload.symbols)
+    filling = problem.parts_to_fill(plan, RESIDENT_BLOCKS // 2) * (not problem.is_symbolic)
     along = max(
         min(filling, ceil_power_of_two(length // _FEWEST_FOR_A_THREAD), BLOCK),
         ceil_power_of_two(ceil_div(length, plan.items * MOST_STEPS)),

@@ -63,7 +63,7 @@ def streamed(
         items = min(items, 4)
     steps = ceil_div(plan.items, items)
     to_fill = problem.parts_to_fill(plan, resident)
-    busy = not (workload.symbols or problem.underfills(plan, 1.5))
+    busy = not (problem.is_symbolic or problem.underfills(plan, 1.5))
     if busy and workload.kind == "reduce" and not workload.is_spatial:
         to_fill = 1  # Combining parts would cost more than it gains.
     # Short blocks, so that the last wave does not run on alone.

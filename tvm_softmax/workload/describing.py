@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
-from .expressions import Expression, constant, rewrite
+from .expressions import Expression, constant, rewrite, walk
 from .graph import RowGraph
 from .layouts import VECTOR_BYTES, Layout, dense_strides
 from .reading import Access, Reading
@@ -114,7 +114,12 @@ def describe(
     dims = [
         _Dim(reading.extents[a], reading.reduced[a], tuple(c[a] for c in columns)) for a in order
     ]
-    extents, reduced, strides = zip(*_merge(dims, graph.kind, len(operands)), strict=True)
+    # Without a batch to show it, an input that no reduction reads is taken for a weight.
+    terms = walk(term for each in graph.reductions for term in each.terms)
+    unread = {n for n, node in uses.items() if node.op == "load" and node not in terms}
+    shared = {n for n in unread if not _has_batch(reading.inputs[n], reading.extents)}
+    shared |= {n for n, each in enumerate(inputs) if each.role == "index"}
+    extents, reduced, strides = zip(*_merge(dims, graph.kind, len(operands), shared), strict=True)
     merged = tuple(
         replace(each, strides=own)
         for each, own in zip(operands, zip(*strides, strict=True), strict=True)
@@ -156,7 +161,11 @@ def _with_odd_runs_joined(workload: Workload) -> Workload:
     return replace(workload, extents=extents, **changes)
 
 
-def _merge(dims: list[_Dim], kind: str, operands: int) -> list[_Dim]:
+def _has_batch(access: Access, extents: Sequence[Size]) -> bool:
+    return extents[:1] == (1,) and len(access.shape) == len(extents)
+
+
+def _merge(dims: list[_Dim], kind: str, operands: int, shared: set[int]) -> list[_Dim]:
     still = (0,) * operands
     if any(dim.extent == 0 and dim.reduced for dim in dims):
         dims = [*(dim for dim in dims if not dim.reduced), _Dim(0, True, still)]
@@ -174,7 +183,7 @@ def _merge(dims: list[_Dim], kind: str, operands: int) -> list[_Dim]:
         merged.insert(0, _Dim(1, True, still))
     if merged[0].reduced:
         # The strides that a batch would have, so that a batch of 1 shares its kernel.
-        spans = tuple(_outer_stride(merged, column) for column in range(operands))
+        spans = tuple(0 if n in shared else _outer_stride(merged, n) for n in range(operands))
         merged.insert(0, _Dim(1, False, spans))
     return merged
 

@@ -12,7 +12,7 @@ from .expressions import walk
 from .graph import RowGraph
 from .layouts import dense_strides
 from .merging import rounds
-from .sizes import Size, evaluate, names_in, product
+from .sizes import Size, evaluate, exact_quotient, names_in, product
 
 
 @dataclass(frozen=True)
@@ -168,6 +168,18 @@ class Workload:
             for operands in (self.inputs, self.outputs)
         )
         return replace(self, inputs=inputs, outputs=outputs, **changes)
+
+    def with_innermost(self, extent: Size) -> Workload:
+        """Another last extent, which the strides that span that dimension follow."""
+
+        def scaled(stride: Size) -> Size:
+            spans = exact_quotient(stride, self.extents[-1])
+            return spans * extent if spans else stride
+
+        return self.with_strides(
+            lambda o: (*map(scaled, o.strides[:-1]), o.strides[-1]),
+            extents=(*self.extents[:-1], extent),
+        )
 
     def bind(self, values: Mapping[str, Size]) -> Workload:
         """The same workload with its symbolic extents and strides filled in."""

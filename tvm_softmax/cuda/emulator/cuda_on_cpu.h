@@ -74,6 +74,8 @@ inline float __flush_to_zero(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x;
 inline float __expf(float x) { return exp2f(x * 1.4426950408889634f); }
 extern "C" float ldexpf(float, int) noexcept;
 extern "C" double ldexp(double, int) noexcept;
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline double __dadd_rn(double a, double b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 #define __popcll __builtin_popcountll

@@ -1,0 +1,156 @@
+"""Rows that start anywhere in a vector, summed in an order that their place does not change.
+
+A thread's aligned vectors hold other elements of one row than of the next. So each warp takes a
+fixed *stretch* of the row. The elements at its two ends, which no vector may cover, always go
+singly. The others are summed in columns, which the threads then pass to where an aligned row would
+have had them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import te
+
+from ..ops.compat import tirx
+from ..workload.expressions import Expression, apply, rewrite
+from ..workload.graph import Reduction
+from ..workload.sizes import ceil_div
+from ..workload.workload import Operand
+from . import intrinsics, scalars
+from .access import Columns, Fragment, Place
+from .intrinsics import Expr
+from .rows import RowTile
+from .stages import Stage
+from .tile import Tile
+
+
+class OddRowTile(RowTile):
+    steps_reach = "warp"
+
+    @property
+    def _lane(self) -> Expr:
+        return self.axis_thread % self.lanes
+
+    @property
+    def _stretch(self) -> int:
+        return self.lanes * self.plan.items * self.plan.vector
+
+    def _start(self) -> Expr:
+        return (self.chunk_number * self.warps + self.axis_thread // self.lanes) * self._stretch
+
+    def _count(self) -> Expr:
+        """The last stretch also takes what is left of a vector after it."""
+        left, vector = self.length - self._start(), self.plan.vector
+        own = tirx.Select(te.all(left < vector, self._start() > 0), self.context.size(0), left)
+        is_last = left < self._stretch + vector
+        return tirx.Select(is_last, own, self.context.size(self._stretch)).astype("int32")
+
+    def chunk(self) -> list[Fragment]:
+        count = self.stages.compute("count", (), self._count)
+        head = self.stages.compute(
+            "head", (self.plan.repeat,), lambda repeat: self._head(repeat).astype("int32")
+        )
+        return [self._vectors_of(count, head), self._ends_of(count, head)]
+
+    def edges(self) -> list[Fragment]:
+        return []
+
+    def _vectors_of(self, count: Stage, head: Stage) -> Fragment:
+        plan, vector = self.plan, self.plan.vector
+        first = self.stages.compute(
+            "first", (plan.repeat,), lambda repeat: head(repeat) + self._lane * vector
+        )
+        # How far past a thread's first element a vector may start, and a column's term may lie.
+        room = self.stages.compute(
+            "room", (plan.repeat,), lambda repeat: count() - (vector - 1) - first(repeat)
+        )
+
+        def within(repeat: Expr, item: Expr) -> Expr:
+            return item * (self.lanes * vector) < room(repeat)
+
+        def counted(repeat: Expr, item: Expr, lane: Expr) -> Expr:
+            is_past_end = te.any(item > 0, first(repeat) >= vector - 1 - lane)
+            return te.all(is_past_end, item * (self.lanes * vector) + lane < room(repeat))
+
+        def index(repeat: Expr, item: Expr) -> Expr:
+            own = (item * self.lanes + self._lane) * vector
+            return self._head(repeat) + self._start() + own
+
+        return Fragment(
+            (plan.repeat, plan.items, vector),
+            lambda repeat, item: te.all(self.has_row(repeat), within(repeat, item)),
+            lambda operand: self.place(operand, index, vector, self.axis_dims),
+            within,
+            Columns(counted, head),
+        )
+
+    def _ends_of(self, count: Stage, head: Stage) -> Fragment:
+        vector, each = self.plan.vector, self.plan.vector - 1
+
+        def place_in_stretch(item: Expr) -> Expr:
+            slot = item * self.lanes + self._lane
+            return slot + tirx.Select(slot < each, 0, te.max(count() - 2 * each, 0))
+
+        items = ceil_div(2 * each, self.lanes)
+        own = self.stages.compute("end", (items,), place_in_stretch)
+
+        def exists(repeat: Expr, item: Expr) -> Expr:
+            return te.all(self.has_row(repeat), own(item) < count())
+
+        def in_no_vector(repeat: Expr, item: Expr) -> Expr:
+            covered = head(repeat) + ((count() - head(repeat)) & -vector)
+            is_outside = te.any(own(item) < head(repeat), own(item) >= covered)
+            return te.all(exists(repeat, item), is_outside)
+
+        def place(operand: Operand) -> Place:
+            found = self.place(
+                operand, lambda _, item: self._start() + own(item), 1, self.axis_dims
+            )
+            return found._replace(exists=in_no_vector if operand in self.workload.outputs else None)
+
+        return Fragment((self.plan.repeat, items, 1), exists, place)
+
+
+def summed_in_columns(
+    tile: Tile, columns: Columns, reduction: Reduction, elements: Sequence[Stage]
+) -> list[Stage]:
+    """Each of the reduction's results over the vectors that the thread has in an aligned row."""
+    plan, stages = tile.plan, tile.stages
+    # The compiler could fuse a product into the sum of one column, and not of another.
+    combiners = rewrite(reduction.combiners, _rounded)
+    reduction = reduction._replace(combiners=tuple(combiners))
+
+    def if_counted(left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+        return (*scalars.combined(reduction, left, right, where=right[-1] > 0), left[-1])
+
+    reducer = te.comm_reducer(
+        if_counted, lambda *_: (*map(scalars.literal, reduction.identities), tirx.const(0))
+    )
+    terms = [*elements, lambda *i: columns.counted(*i).astype("int32")]
+    by_column = [lambda repeat, lane, item, t=term: t(repeat, item, lane) for term in terms]
+    shape = plan.repeat, plan.vector
+    *own, _ = stages.reduce("column", shape, (plan.items,), reducer, by_column)
+
+    def passed_on(column: Stage) -> Stage:
+        def value(repeat: Expr, lane: Expr) -> Expr:
+            back = (columns.head(repeat) >= plan.vector - lane).astype("int32")
+            return intrinsics.from_lane(column(repeat, lane), stages.thread - back, tile.lanes)
+
+        return stages.compute("passed", shape, value)
+
+    passed = list(map(passed_on, own))
+
+    def total(repeat: Expr) -> Sequence[Expr]:
+        """Halving pairs the same columns, by however many they are rotated."""
+        left = [tuple(each(repeat, lane) for each in passed) for lane in range(plan.vector)]
+        while half := len(left) // 2:
+            left = [scalars.combined(reduction, left[n], left[n + half]) for n in range(half)]
+        return left[0]
+
+    return [lambda repeat, _, n=n: total(repeat)[n] for n in range(len(passed))]
+
+
+def _rounded(node: Expression) -> Expression:
+    is_sum = node.op == "add" and node.dtype.startswith("float")
+    return apply("rounded_add", *node.args) if is_sum else node
