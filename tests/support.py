@@ -31,7 +31,7 @@ WAYS = {
     "rows": ("rows", (9, 512), 1),
     "rows-odd": ("rows", (9, 1001), 1),
     "long-rows": ("long-rows", (8, 40001), 1),
-    "split": ("split", (1, 600_001), 1),
+    "split": ("split", (1, 1_100_001), 1),
 }
 
 

@@ -77,7 +77,7 @@ def test_each_plan_for_a_symbolic_axis_holds_its_longest_row(op, dtype, inner, a
     workload, device = workload_of(op, (symbol("m"), symbol("n"), inner), dtype), parse_device(arch)
     cases = choose_cases(workload, device)
     assert cases[-1].limit is None
-    for plan, limit in cases:
+    for plan, limit, _ in cases:
         longest = workload.bind({"m": 3, "n": limit or 1 << 26})
         assert verify(longest, device, plan) is None
 

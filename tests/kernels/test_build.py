@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import tvm
-from support import assert_right, inputs_for, random, shifted
+from support import assert_right, inputs_for, random, shifted, thorough
 from tvm import topi
 
 import tvm_softmax as ts
@@ -36,7 +36,7 @@ def test_one_build_serves_every_batch():
 @pytest.mark.in_turn("op", "shape")
 def test_a_symbolic_axis_of_any_length(op, shape, longest):
     kernel = ts.build(op, shape, axis=1)
-    limits = [limit for _, limit in kernel._program.cases if limit]
+    limits = [case.limit for case in kernel._program.cases if case.limit]
     kernel(random((2, 2, 5)[: len(shape)]))
     made = cache.made["source"]
     for length in (0, 1, longest, *limits, *(limit + 1 for limit in limits)):
@@ -191,3 +191,24 @@ def test_export_runs_without_this_package_or_a_compiler(name, tmp_path):
     )
     subprocess.run([sys.executable, "-c", RUN_EXPORT], cwd=tmp_path, check=True)
     assert_right(op, options | inputs, np.load(tmp_path / "out.npy"))
+
+
+@pytest.mark.parametrize("op", ["softmax", thorough("argmax")])
+def test_symbolic_images_get_the_plans_and_the_bits_of_static_ones(op):
+    kernel = ts.build(op, ("n", 15, "h", "w"), axis=1)
+    vectors = []
+    for size in (20, 20), (18, 21), (19, 21):
+        x = random((2, 15, *size))
+        assert kernel(x).tobytes() == getattr(ts, op)(x, 1).tobytes()
+        assert kernel.plan == ts.build(op, x.shape, axis=1).plan
+        vectors.append(kernel.plan.vector)
+    assert vectors == [4, 2, 1]
+
+
+def test_symbolic_sizes_past_32_bits_take_the_last_kernel(monkeypatch):
+    monkeypatch.setattr("tvm_softmax.planner.plan._LARGEST_INT32_OFFSET", 2 * 3 * 400)
+    kernel = ts.build("softmax", ("n", 3, "w"), axis=1)
+    for batch, vector in (2, 4), (3, 1):
+        x = random((batch, 3, 400))
+        assert_right("softmax", {"x": x}, kernel(x), 1)
+        assert kernel.plan.vector == vector

@@ -3,8 +3,10 @@
 import pytest
 import reference
 from support import inputs_for, random, run_checked, run_planned
+from tvm import topi
 
 import tvm_softmax as ts
+from tvm_softmax.planner import choose
 from tvm_softmax.planner.devices import Device
 
 # Small tensors fill the first; the second has clusters of 16.
@@ -22,11 +24,6 @@ RULES = {
         ((99, 96, 6), {"threads": 128, "axis_threads": 8}),
         ((99, 97, 6), {"threads": 256}),
     ),
-    "few-slices": (
-        *("softmax", F16, TINY),
-        ((99, 96, 6), {"axis_threads": 8}),
-        ((3, 96, 6), {"axis_threads": 16}),
-    ),
     "crowded-block": (
         *("softmax", F16, TINY),
         ((9, 256, 20), {"packed": False, "parts": 1}),
@@ -34,8 +31,8 @@ RULES = {
     ),
     "wide-pairs-positions": (
         *("softmax", F16, TINY),
-        ((2, 200, 398), {"repeat": 1}),
-        ((2, 200, 402), {"repeat": 2, "packed": True, "parts": 4}),
+        ((2, 200, 254), {"repeat": 1}),
+        ((2, 200, 258), {"repeat": 2, "packed": True, "parts": 4}),
     ),
     "wide-pairs-length": (
         *("log_softmax", F16, TINY),
@@ -46,11 +43,6 @@ RULES = {
         *("softmax", F16, LARGE),
         ((7, 2049, 132), {"position_threads": 32, "parts": 16}),
         ((7, 2049, 136), {"position_threads": 16, "parts": 8}),
-    ),
-    "portable-cluster": (
-        *("softmax", F16, LARGE),
-        ((12, 4700, 48), {"parts": 16}),
-        ((13, 4700, 48), {"parts": 8, "position_threads": 8}),
     ),
     "one-run": (
         *("softmax", F16, LARGE),
@@ -71,6 +63,23 @@ def test_both_sides(rule):
     for shape, wanted in sides:
         plan = run_checked(op, inputs_for(op, shape, dtype, axis=1), 1, device=device)
         assert {name: getattr(plan, name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("device", "few", "many", "field", "values"),
+    [
+        (TINY, (3, 96, 6), (99, 96, 6), "axis_threads", [16, 8]),
+        (LARGE, (12, 4700, 48), (13, 4700, 48), "parts", [16, 8]),
+    ],
+    ids=["slices", "cluster"],
+)
+def test_without_a_sum_few_rows_get_more_threads(device, few, many, field, values):
+    function = ts.rowwise(lambda x: x - topi.max(x, 1, keepdims=True))
+    for shape, wanted in zip((few, many), values, strict=True):
+        x = random(shape, F16)
+        result, plan = run_planned(function, x, pick=lambda w, _: choose(w, device))
+        assert (result == x - x.max(1, keepdims=True)).all()
+        assert getattr(plan, field) == wanted
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import pytest
 from support import inputs_for, run_checked
 
 from tvm_softmax.bench.cases import REFERENCE
-from tvm_softmax.planner import logs, records
+from tvm_softmax.planner import choose, logs, records
 from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.planner.order import same_order
 from tvm_softmax.tuning import sources
 from tvm_softmax.tuning.task import ms, plan_of, s_tir
 
@@ -30,12 +31,19 @@ def test_tvm_opens_them_and_sees_what_our_reader_does():
     assert all(logs.read(FOLDER, key) for key in keys)
 
 
-def test_every_reference_workload_gets_one_by_default(monkeypatch):
+def test_one_is_used_unasked_only_if_it_keeps_the_order_of_sums(monkeypatch):
     monkeypatch.delenv(records.VARIABLE)
+    device, used = parse_device("sm_90"), []
     for name, case in REFERENCE.items():
-        _, origin = records.select(case.workload, parse_device("sm_90"))
+        best, origin = records.select(case.workload, device, records.SHIPPED)
         assert origin.startswith(f"a record in {FOLDER}"), name
         assert "NVIDIA" in origin
+        own = choose(case.workload, device)
+        used.append(same_order(case.workload, best, own))
+        plan, origin = records.select(case.workload, device)
+        assert plan == (best if used[-1] else own)
+        assert ("it sums in another order" in origin) != used[-1]
+    assert set(used) == {True, False}
 
 
 @pytest.mark.parametrize("case", REFERENCE.values(), ids=REFERENCE)

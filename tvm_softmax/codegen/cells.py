@@ -13,8 +13,9 @@ from ..ops.compat import tirx
 from ..planner import cells
 from ..planner import plan as geometry
 from ..workload.expressions import Expression
+from ..workload.graph import RowGraph
 from ..workload.padding import Padding
-from ..workload.ranges import Range, with_settled_tests
+from ..workload.ranges import LARGEST_SIZE, with_settled_tests
 from ..workload.sizes import ceil_div
 from ..workload.workload import Workload
 from . import long_rows
@@ -100,25 +101,28 @@ def _outermost(workload: Workload, shared: list[Expression]) -> list[Expression]
     return [n for n in shared if n in ready and n in used and n.args and n.dtype != "bool"]
 
 
-def _index_ranges(context: Context) -> dict[Expression, Range]:
+def _settled(context: Context) -> RowGraph:
     """Rows always exist. Elements do where the steps end with the row."""
-    workload, length, ranges = context.workload, context.workload.length, {}
+    workload, length, ranges, below = context.workload, context.workload.length, {}, {}
     is_whole = (
         isinstance(length, int) and length and length % geometry.chunk(workload, context.plan) == 0
     )
     for node in workload.graph.nodes:
-        if node.op == "row_load" or (node.op == "load" and is_whole):
-            operand = workload.inputs[node.value]
-            moving: Any = [p for p in zip(workload.extents, operand.strides, strict=True) if p[1]]
-            if operand.role == "index" and all(isinstance(n, int) for p in moving for n in p):
-                ends = [(extent - 1) * stride for extent, stride in moving]
-                ranges[node] = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
-    return ranges
+        is_read = node.op == "row_load" or (node.op == "load" and is_whole)
+        if not is_read or (operand := workload.inputs[node.value]).role != "index":
+            continue
+        moving: Any = [p for p in zip(workload.extents, operand.strides, strict=True) if p[1]]
+        if all(isinstance(n, int) for p in moving for n in p):
+            ends = [(extent - 1) * stride for extent, stride in moving]
+            ranges[node] = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+        elif len(moving) == 1 and isinstance(step := moving[0][1], int) and step > 0:
+            ranges[node], below[node] = (0, LARGEST_SIZE * step), moving[0][0] * step
+    return with_settled_tests(workload.graph, ranges, below)
 
 
 def kernels(context: Context) -> list[Stages]:
     original, stages = context.workload, context.new_kernel()
-    settled = replace(original, graph=with_settled_tests(original.graph, _index_ranges(context)))
+    settled = replace(original, graph=_settled(context))
     tile = CellTile(replace(context, workload=settled, padding=Padding(settled)), stages, original)
     long_rows.one_kernel(tile)
     return [stages]

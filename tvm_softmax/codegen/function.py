@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..ops.compat import HAS_S_TIR, allocating, dtype_of, tirx
@@ -10,6 +11,7 @@ from ..planner import plan as geometry
 from ..planner.order import drifts
 from ..planner.plan import WORKSPACE, Case
 from ..workload.padding import Padding
+from ..workload.sizes import evaluate
 from ..workload.workload import Workload
 from . import cells, interleaved, long_rows, nesting, short_rows, split, transposing
 from . import map as map_family
@@ -69,19 +71,26 @@ def launching(
     Each kernel's schedule is appended to `schedules`.
     """
     index_dtype = next(map(dtype_of, sizes.values()), None) or geometry.index_dtype(workload)
-    padding = Padding(workload)
     scalars = {each.name: operands[each.name] for each in workload.inputs if each.role == "scalar"}
     body = tirx.Evaluate(0)
-    for plan, limit in reversed(cases if workload.rows != 0 else ()):
-        context = Context(workload, plan, sizes, scalars, index_dtype, padding, workload.length)
-        statement = _statement(context, dict(operands), schedules)
-        if limit is None:
-            body = statement
-        else:
-            body = tirx.IfThenElse(context.size(workload.length) <= limit, statement, body)
+    facts = sizes, scalars, index_dtype, Padding(workload), workload.length, [*sizes.values()]
+    for case in reversed(cases if workload.rows != 0 else ()):
+        context = Context(workload, case.plan, *facts)
+        own = _in_32_bits(context, case.multiple) if case.multiple else context
+        statement = _statement(own, dict(operands), schedules)
+        tests = case.conditions(workload, sizes)
+        body = tirx.IfThenElse(tirx.all(*tests), statement, body) if tests else statement
     if not isinstance(workload.rows, int):
         body = tirx.IfThenElse(context.size(workload.rows) > 0, body, None)
     return body
+
+
+def _in_32_bits(context: Context, multiple: int) -> Context:
+    sizes = {name: size.astype("int32") for name, size in context.sizes.items()}
+    if multiple > 1:
+        sizes[geometry.MULTIPLES] = evaluate(context.workload.extents[-1], sizes) // multiple
+    workload = geometry.in_multiples(context.workload, multiple)
+    return replace(context, workload=workload, sizes=sizes, index_dtype="int32")
 
 
 def _statement(context: Context, memory: dict[str, Any], schedules: list[Any] | None) -> tirx.Stmt:

@@ -37,6 +37,8 @@ class Context:
     padding: Padding
     # Of a row of the graph, even in a kernel that takes whole slices as its rows.
     length: Size
+    # What `sizes` are made from.
+    variables: Sequence[Expr]
 
     def size(self, size: Size) -> Expr:
         value = evaluate(size, self.sizes)
@@ -44,7 +46,7 @@ class Context:
 
     def new_kernel(self, index: int = 0) -> Stages:
         blocks = geometry.grids(self.workload, self.plan, self.sizes)[index]
-        scalars = [*self.sizes.values(), *self.scalars.values()]
+        scalars = [*self.variables, *self.scalars.values()]
         threads = geometry.block_sizes(self.workload, self.plan)[index]
         return Stages(blocks, threads, self.plan.cluster, self.index_dtype, scalars)
 

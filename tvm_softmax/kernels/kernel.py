@@ -217,8 +217,7 @@ class Kernel:
         first = next(iter(self._inputs.values()))
         shape, arch = self._shown(first.shape), self._device.arch
         lines = [f"Kernel: {self._name} of {shape} {first.dtype} on {arch}"]
-        for plan, limit in self._program.cases:
-            lines.append(f"  {plan}" + (f" (axis up to {limit})" if limit else ""))
+        lines += [f"  {case}" for case in self._program.cases]
         if not self._symbols:
             lines += [f"  {launch}" for launch in self._bound.launches]
         return "\n".join(lines)
@@ -229,13 +228,12 @@ class Kernel:
         workload, bound = self._program.workload, self._bound
         is_sized = not self._symbols or self._latest_sizes
         svg, remark = self._picture()
-        plans = (f"{p}" + f" (axis up to {n})" * bool(n) for p, n in self._program.cases)
         names = {inner: symbol(name) for inner, name in self._symbols.items()}
         facts = {
             "Graph": display.listing(workload, self._names),
             "Shape": f"{workload.bind(names)}".removeprefix(workload.name).strip()
             + ", merged, with the reduced sizes in brackets" * any(workload.reduced),
-            "Plan": "\n".join(plans),
+            "Plan": "\n".join(map(str, self._program.cases)),
             "Chosen by": self._origin,
             "Why": self._origin.startswith(PLANNER)
             and is_sized

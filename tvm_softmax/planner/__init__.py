@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import evaluate
 from ..workload.workload import Workload
@@ -11,7 +13,7 @@ from .cells import is_resampling
 from .devices import Device
 from .long_positions import interleaved
 from .order import order_matters
-from .plan import WARP, Case, Plan, anchor, transposed_dim
+from .plan import WARP, Case, Plan, anchor, in_multiples, transposed_dim
 from .positions import spatial
 from .problem import BLOCK, DRAM_BURST_BYTES, SECTOR_BYTES, Problem
 from .resampled import resampled
@@ -60,7 +62,7 @@ def _image(workload: Workload, device: Device) -> Plan | None:
 def choose_cases(workload: Workload, device: Device) -> tuple[Case, ...]:
     """Plans that together cover every length that the axis may have."""
     if isinstance(workload.length, int):
-        return (Case(choose(workload, device)),)
+        return (*_quick_cases(workload, device), Case(choose(workload, device)))
     limits: tuple[int, ...] = _SPATIAL_AXIS_LIMITS if workload.is_spatial else _AXIS_LIMITS
     if workload.kind == "reduce":
         limits = limits[::3]
@@ -68,6 +70,22 @@ def choose_cases(workload: Workload, device: Device) -> tuple[Case, ...]:
     limits = tuple(limit for limit in limits if limit >= workload.length.factor)
     bounded = [Case(_choose(_problem(workload, device, limit)), limit) for limit in limits]
     return (*bounded, Case(_choose(_problem(workload, device, _LONGER_AXIS, unbounded=True))))
+
+
+def _quick_cases(workload: Workload, device: Device) -> Iterator[Case]:
+    """What static sizes would get: 32-bit offsets, and wide vectors over positions."""
+    if not workload.is_spatial or not workload.symbols:
+        return  # A row's own offsets are small anyway.
+    pixels, vector = workload.extents[-1], VECTOR_BYTES // anchor(workload).itemsize
+    if isinstance(pixels, int) or is_resampling(workload):
+        yield Case(choose(workload, device), multiple=1)
+        return
+    for multiple in dict.fromkeys((vector, 2, 1)):
+        like = workload.with_innermost(_USUAL_PIXELS + multiple % vector)
+        plan = _image(like, device) if is_image(like) else None
+        yield Case(plan or choose(in_multiples(workload, multiple), device), multiple=multiple)
+        if pixels.factor % multiple == 0:
+            break
 
 
 def _choose(problem: Problem) -> Plan:

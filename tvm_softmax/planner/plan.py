@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..support.dtypes import ITEMSIZE, register_dtype
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.merging import partial_results, rounds
-from ..workload.sizes import Size, Symbolic, ceil_div, common_divisor, evaluate, product
+from ..workload.sizes import Size, Symbolic, ceil_div, common_divisor, evaluate, product, symbol
 from ..workload.workload import Operand, Workload
 from . import cells, slices
 from .interleaved import COMBINING_THREADS, as_positions
@@ -23,6 +23,7 @@ FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map", "cells
 WARP = 32
 # The name of the split family's partial results.
 WORKSPACE = "partials"
+MULTIPLES = "multiples"
 LARGEST_BLOCK = 1024
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_INT32_OFFSET = 3 << 29
@@ -93,6 +94,22 @@ class Case(NamedTuple):
 
     plan: Plan
     limit: int | None = None
+    # Unless 0, it also needs offsets that fit 32 bits, and a last extent that this divides.
+    multiple: int = 0
+
+    def conditions(self, workload: Workload, values: Mapping[str, Any]) -> list[Any]:
+        tests = [] if self.limit is None else [evaluate(workload.length, values) <= self.limit]
+        if self.multiple:
+            tests += [evaluate(n, values) <= _LARGEST_INT32_OFFSET for n in reaches(workload)]
+        if self.multiple > 1:
+            tests.append(evaluate(workload.extents[-1], values) % self.multiple < 1)
+        return tests
+
+    def __str__(self) -> str:
+        words = [f"axis up to {self.limit}"] * (self.limit is not None)
+        words += [f"last size a multiple of {self.multiple}"] * (self.multiple > 1)
+        words += ["32-bit offsets"] * bool(self.multiple)
+        return str(self.plan) + f" ({', '.join(words)})" * bool(words)
 
 
 class Launch(NamedTuple):
@@ -324,6 +341,20 @@ def _gap(first: Size, second: Size) -> int:
     if isinstance(first, Symbolic) or isinstance(second, Symbolic):
         return 0 if first == second else common_divisor(first, second)
     return first - second
+
+
+def reaches(workload: Workload) -> list[Size]:
+    """Symbolic sizes of which no offset exceeds the largest, where all arrays are dense."""
+    spans = (
+        n * s for o in workload.operands for n, s in zip(workload.extents, o.strides, strict=True)
+    )
+    sizes = [workload.rows * workload.length, *spans, *(each.size for each in workload.inputs)]
+    return [size for size in dict.fromkeys(sizes) if isinstance(size, Symbolic)]
+
+
+def in_multiples(workload: Workload, multiple: int) -> Workload:
+    """With its last extent as the symbol `MULTIPLES`, times `multiple`."""
+    return workload if multiple <= 1 else workload.with_innermost(symbol(MULTIPLES, multiple))
 
 
 def index_dtype(workload: Workload) -> str:

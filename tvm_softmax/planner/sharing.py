@@ -66,6 +66,9 @@ def streamed(
     busy = not (problem.is_symbolic or problem.underfills(plan, 1.5))
     if busy and workload.kind == "reduce" and not workload.is_spatial:
         to_fill = 1  # Combining parts would cost more than it gains.
+    if problem.any_batch and not workload.is_spatial:
+        # The row may come alone. Blocks of four steps cost a large batch little.
+        to_fill = max(to_fill, min(floor_power_of_two(steps // 4), PORTABLE_CLUSTER))
     # Short blocks, so that the last wave does not run on alone.
     parts = min(max(to_fill, floor_power_of_two(steps // 16)), floor_power_of_two(steps))
     # In the second kernel every block combines all the parts. Too few blocks is the greater evil.

@@ -51,7 +51,7 @@ class Rule(ScheduleRule):
             cases = choose_cases(workload, device)
         else:
             cases = (Case(select(workload, device, self._records)[0]),)
-        words = f"{workload}: " + "; ".join(str(case.plan) for case in cases)
+        words = f"{workload}: " + "; ".join(map(str, cases))
         # A Schedule cannot be made from a function that is already lowered past its blocks.
         schedule = s_tir.Schedule(func)
         schedule.mod["main"] = _scheduled(func, found, cases).with_attr(SCHEDULE, words)

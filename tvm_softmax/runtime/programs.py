@@ -20,7 +20,6 @@ from ..planner.generalize import generalize
 from ..planner.plan import WORKSPACE, Case, Plan
 from ..support import cache as disk
 from ..support.dtypes import ITEMSIZE
-from ..workload.sizes import evaluate
 from ..workload.workload import Workload
 
 _Picker = Callable[[Sequence[Any]], Any]
@@ -73,9 +72,10 @@ class BoundProgram:
     def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
         workload = program.workload
         self.program = program
-        length, skipped = evaluate(workload.length, sizes), 0
-        for self.plan, limit in program.cases:
-            if limit is None or length <= limit:
+        skipped = 0
+        for case in program.cases:
+            self.plan = case.plan
+            if all(case.conditions(workload, sizes)):
                 break
             skipped += len(geometry.grids(workload, self.plan, sizes))
         self.launches = geometry.launches(workload, self.plan, sizes)

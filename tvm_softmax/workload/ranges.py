@@ -8,8 +8,13 @@ import numpy as np
 
 from .expressions import Expression, constant, rewrite
 from .graph import RowGraph
+from .sizes import Size, names_in
 
 Range = tuple[int, int]
+# By how much a value can at most exceed each of some symbolic sizes.
+Ceilings = dict[Size, int]
+# No array has more elements.
+LARGEST_SIZE = 1 << 48
 _MONOTONE = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -24,6 +29,10 @@ def _range(node: Expression, args: list[Range]) -> Range:
     ends: list[int] = [*whole]
     if node.op == "constant":
         ends = [node.value]
+    elif node.op == "size":
+        ends = [0, LARGEST_SIZE]
+    elif node.op == "div" and node.args[1].op == "constant" and node.args[1].value > 0:
+        ends = [args[0][0] // node.args[1].value, -(-args[0][1] // node.args[1].value)]
     elif node.op == "cast" and args:
         ends = [*args[0]]
     elif node.op in _MONOTONE:
@@ -31,14 +40,42 @@ def _range(node: Expression, args: list[Range]) -> Range:
     return (min(ends), max(ends)) if whole[0] <= min(ends) and max(ends) <= whole[1] else whole
 
 
-def with_settled_tests(graph: RowGraph, given: Mapping[Expression, Range]) -> RowGraph:
-    """Drops the comparisons that always hold, where `given` has the ranges of some indices."""
+def _ceilings(node: Expression, known: Mapping[Expression, Ceilings], sizes: Ceilings) -> Ceilings:
+    if node.op == "size":
+        return {node.value: 0}
+    if node.op == "constant":
+        return dict.fromkeys(sizes, node.value - 1)
+    first, *others = [known.get(arg, {}) for arg in node.args] or [{}]
+    if node.op == "min_number":
+        return others[0] | {size: min(n, others[0].get(size, n)) for size, n in first.items()}
+    if node.op == "max_number":
+        return {size: max(n, others[0][size]) for size, n in first.items() if size in others[0]}
+    if node.op in ("add", "sub") and node.args[1].op == "constant":
+        step = node.args[1].value * (1 if node.op == "add" else -1)
+        return {size: n + step for size, n in first.items()}
+    return {}
+
+
+def with_settled_tests(
+    graph: RowGraph, given: Mapping[Expression, Range], below: Mapping[Expression, Size]
+) -> RowGraph:
+    """Drops the comparisons that always hold. `given` has the ranges of some indices, and `below`
+    the symbolic sizes that some are less than, which are therefore not 0."""
     ranges, true = dict(given), constant(True, "bool")
+    ceilings = {node: {size: -1} for node, size in below.items()}
+    names = set(names_in(below.values()))
+    sizes = {n.value: 0 for n in graph.nodes if n.op == "size" and names.issuperset(n.value.names)}
 
     def rule(node: Expression) -> Expression:
         args = [ranges[arg] for arg in node.args if arg in ranges]
         if "int" in node.dtype and node not in ranges:
             ranges[node] = _range(node, args)
+            # What may have wrapped around is below nothing.
+            may_wrap = node.op in ("add", "sub") and ranges[node][0] == np.iinfo(node.dtype).min
+            ceilings[node] = {} if may_wrap else _ceilings(node, ceilings, sizes)
+        is_to_size = node.op == "lt" and node.args[1].op == "size"
+        if is_to_size and ceilings.get(node.args[0], {}).get(node.args[1].value, 0) < 0:
+            return true
         if node.op in ("lt", "ge") and len(args) == 2:
             (low, high), (least, most) = args
             return true if (high < least if node.op == "lt" else low >= most) else node
