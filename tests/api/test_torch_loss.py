@@ -165,6 +165,7 @@ def test_compiled_whole(dynamic):
     ("size", "options", "words"),
     [
         ((20, 24), {}, r"target has shape \(2, 20, 24\).*needs \(2, 5, 6\) \(resize=True"),
+        ((1, 20, 24), {"resize": True}, r"needs \(2, any, any\)"),
         ((20,), {"resize": True}, "target has shape"),
         (None, {"weight": torch.ones(6)}, "there are 7 classes"),
         (None, {"reduction": "avg"}, "reduction must be"),

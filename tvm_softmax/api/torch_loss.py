@@ -216,9 +216,11 @@ def _check(logits: Tensor, target: Tensor, weight: Tensor | None, resize: bool) 
         hint = (
             "" if resize or logits.dim() not in _MODES else " (resize=True resizes the input to it)"
         )
+        sizes = [*map(str, kept), *["any"] * (len(wanted) - len(kept))]
+        needs = f"({', '.join(sizes)})" if resize else wanted
         raise ValueError(
             f"target has shape {tuple(target.shape)}, but an input of shape "
-            f"{tuple(logits.shape)} needs {wanted}{hint}"
+            f"{tuple(logits.shape)} needs {needs}{hint}"
         )
     if weight is not None and weight.shape != logits.shape[axis : axis + 1]:
         raise ValueError(
