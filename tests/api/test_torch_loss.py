@@ -74,6 +74,9 @@ def test_any_shape_ratio_and_options(call):
         ((1, 19, 3, 4), (33, 25), {"align_corners": True, "reduction": "none"}),
         ((1, 3, 3, 4, 5), (7, 4, 9), {"reduction": "sum"}),
         ((1, 3, 2, 3, 2), (5, 7, 3), {}),
+        # No axis grows, and then one does.
+        ((2, 3, 9, 16), (8, 5), {"label_smoothing": 0.2, "weight": torch.arange(3.0).to(DEVICE)}),
+        ((2, 3, 9, 16), (10, 5), {}),
     ],
 )
 def test_resized(shape, size, options):

@@ -26,6 +26,7 @@ _BACKWARD = BuiltIn("losses.backward", ["logits"])
 _TOTAL = BuiltIn("losses.total", ["losses"])
 _CORNERS = BuiltIn("resized_gradient.corners", ["logits"])
 _GATHERED = BuiltIn("resized_gradient.gathered", ["part0"])
+_SHRUNK = BuiltIn("resized_gradient.shrunk", ["logits"])
 _MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 
@@ -123,10 +124,13 @@ def _backward(
     if not _is_resized(logits, labels):
         return call(_BACKWARD, inputs, dx, ignore_index=options.ignore_index)
     axes = tuple(n for n in range(2, logits.dim()) if logits.shape[n] != labels.shape[n - 1])
+    how: Any = {"ignore_index": options.ignore_index, "align_corners": options.align_corners}
+    inputs["logsumexp"] = logsumexp
+    if all(labels.shape[axis - 1] < logits.shape[axis] for axis in axes):
+        return call(_SHRUNK, inputs, dx, **how)
     cells = [size + (axis in axes) for axis, size in enumerate(logits.shape)]
     parts = {f"part{n}": _wide(logits, cells) for n in range(1 << len(axes))}
-    how: Any = {"ignore_index": options.ignore_index, "align_corners": options.align_corners}
-    call(_CORNERS, inputs | {"logsumexp": logsumexp}, tuple(parts.values()), **how)
+    call(_CORNERS, inputs, tuple(parts.values()), **how)
     return call(_GATHERED, parts, dx, axes=axes)
 
 

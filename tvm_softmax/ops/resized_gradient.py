@@ -34,7 +34,7 @@ def _first_output(stretch: Stretch, cell: Expr) -> Expr:
     return tir.truncdiv(place, stretch.integer(stretch.step)) - before
 
 
-def corners(
+def _shares(
     logits: Tensor,
     labels: Tensor,
     dy: Tensor,
@@ -42,7 +42,8 @@ def corners(
     *,
     align_corners: bool,
     **options: Any,
-) -> list[Tensor]:
+) -> tuple[Rows, list[int], list[Value]]:
+    """A row for each cell, the resized axes, and what a cell's pixel gives to each corner."""
     if None in known([*logits.shape, *labels.shape]):
         raise ValueError("the size of a cell must be known")
     axes = stretches(logits.shape, dict(enumerate(known(labels.shape)[1:], 2)), align_corners)
@@ -85,24 +86,40 @@ def corners(
         pairs = zip(highs, corner, strict=True)
         return pixels(*i) * math.prod(w(*i) if is_high else 1 - w(*i) for w, is_high in pairs)
 
-    sums = [rows.sum(partial(term, corner)) for corner in _corners(axes)]
-    return [rows.each_row(each, keepdims=False) for each in sums]
+    return rows, list(axes), [partial(term, corner) for corner in _corners(axes)]
 
 
 def _corners(axes: Mapping[int, Any] | Sequence[int]) -> list[tuple[int, ...]]:
     return list(itertools.product((0, 1), repeat=len(axes)))
 
 
+def _meeting(axes: Sequence[int], parts: Sequence[Value], i: Sequence[Expr]) -> Expr:
+    """The sum of the corners that meet at input `i`."""
+    terms = []
+    for corner, part in zip(_corners(axes), parts, strict=True):
+        is_high = dict(zip(axes, corner, strict=True))
+        terms.append(part([at + 1 - is_high.get(axis, 1) for axis, at in enumerate(i)]))
+    return sum(terms[1:], terms[0])
+
+
+def corners(logits: Tensor, **others: Any) -> list[Tensor]:
+    rows, _, shares = _shares(logits, **others)
+    return [rows.each_row(each, keepdims=False) for each in map(rows.sum, shares)]
+
+
 def gathered(*, axes: Sequence[int], **parts: Tensor) -> Tensor:
     """`parts` are the results of `corners`, and `axes` those that were resized."""
     first = next(iter(parts.values()))
     shape = [n - 1 if axis in axes else n for axis, n in enumerate(first.shape)]
+    values: Any = [lambda i, part=part: part(*i) for part in parts.values()]
+    return Rows("cross_entropy_corners", parts, shape=shape).each_element(
+        partial(_meeting, axes, values)
+    )
 
-    def element(i: Sequence[Expr]) -> Expr:
-        terms = []
-        for corner, part in zip(_corners(axes), parts.values(), strict=True):
-            is_high = dict(zip(axes, corner, strict=True))
-            terms.append(part(*(at + 1 - is_high.get(axis, 1) for axis, at in enumerate(i))))
-        return sum(terms[1:], terms[0])
 
-    return Rows("cross_entropy_corners", parts, shape=shape).each_element(element)
+def shrunk(logits: Tensor, **others: Any) -> Tensor:
+    """Where no axis grows, a cell has one pixel or none. Finding it again for each corner is then
+    quicker than storing the corners."""
+    rows, axes, shares = _shares(logits, **others)
+    values: Any = [lambda i, share=share: share([*i, *[0] * len(axes)]) for share in shares]
+    return Rows(rows.name, {"logits": logits}).each_element(partial(_meeting, axes, values))
