@@ -28,7 +28,14 @@ HEADS: dict[str, Any] = {
     "language": (cases.language_head, (64, 128), ("n", None)),
     "half-sum": (cases.half_sum, (4096, 4096), ("n", None)),
 }
-INSIDE = ("segmentation", "segmentation-batch", "ssd-batch", "attention-512", "vocabulary-gpt2")
+INSIDE: tuple[str, ...] = (
+    "segmentation",
+    "segmentation-batch",
+    "cityscapes",
+    "ade20k",
+    "ssd-batch",
+)
+INSIDE += ("attention-512", "attention-197", "vocabulary-gpt2")
 
 
 class Segmentation(torch.nn.Module):
@@ -147,10 +154,10 @@ def heads() -> Iterator[tuple[str, Any, list[Any]]]:
 def softmaxes() -> Iterator[tuple[str, Any, list[Any]]]:
     for case in map(REFERENCE.__getitem__, INSIDE):
         dtype = case.dtype.removesuffix("32")
-        # The reshape leaves the softmax a kernel of its own.
-        body = f"p = Softmax<axis={case.axis[0]}>(x) y = Flatten(p)"
+        body = f"y = Softmax<axis={case.axis[0]}>(x)"
         for batch, sizes in ("static", case.shape), ("symbolic", ("n", *case.shape[1:])):
-            model = cases.model(f"({cases.tensor(sizes, dtype)} x) => ({dtype}[?,?] y)", body)
+            tensor = cases.tensor(sizes, dtype)
+            model = cases.model(f"({tensor} x) => ({tensor} y)", body)
             yield f"{case.name}.{batch}", imported(model), []
 
 

@@ -117,7 +117,9 @@ def _report(timer: Timer, whole: Sequence[Path]) -> None:
 def _time_inside(timer: Timer, folder: Path, name: str) -> list[str]:
     case = REFERENCE[name]
     with gpu_buffers(timer, case) as buffers:
-        times = [time_program(buffers, planned(case.workload, timer.gpu.device))[0]]
+        # A model's launches do not overlap.
+        alone = planned(case.workload, timer.gpu.device).alone()
+        times = [time_program(buffers, alone)[0]]
         for batch in ("static", "symbolic"):
             library = (folder / f"{name}.{batch}.ours.so").read_bytes()
             buffers.poison_output()
