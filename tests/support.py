@@ -30,7 +30,7 @@ WAYS = {
     "short-rows": ("short-rows", (301, 21), 1),
     "rows": ("rows", (9, 512), 1),
     "rows-odd": ("rows", (9, 1001), 1),
-    "long-rows": ("long-rows", (8, 40001), 1),
+    "long-rows": ("long-rows", (4, 70001), 1),
     "split": ("split", (1, 1_100_001), 1),
 }
 

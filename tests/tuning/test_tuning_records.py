@@ -14,6 +14,7 @@ import tvm_softmax as ts
 from tvm_softmax.cli import main
 from tvm_softmax.cuda import gpu
 from tvm_softmax.planner import choose, logs, records
+from tvm_softmax.planner.order import same_order
 from tvm_softmax.planner.space import candidates
 from tvm_softmax.runtime import programs
 from tvm_softmax.tuning.sources import workload_from
@@ -22,7 +23,9 @@ from tvm_softmax.tuning.task import Log, ms
 WORDS = {"shape": "3x7x2x64", "axis": "1"}
 WORKLOAD, DEVICE = workload_from(WORDS), gpu.default_device()
 DEFAULT = choose(WORKLOAD, DEVICE)
-FAST, SLOW = [plan for plan in candidates(WORKLOAD, DEVICE) if plan != DEFAULT][:2]
+OTHERS = [plan for plan in candidates(WORKLOAD, DEVICE) if plan != DEFAULT]
+FAST = next(plan for plan in OTHERS if same_order(WORKLOAD, plan, DEFAULT))
+SLOW = next(plan for plan in OTHERS if not same_order(WORKLOAD, plan, DEFAULT))
 
 
 def trial(plan, seconds, arch=DEVICE.arch, final=0):
@@ -158,6 +161,18 @@ def test_the_order_is_off_then_the_users_folder_then_the_shipped_logs(tmp_path, 
     monkeypatch.setenv(records.VARIABLE, "missing")
     with pytest.raises(ValueError, match=r"TVM_SOFTMAX_RECORDS must name a folder.*missing"):
         select(None)
+
+
+def test_a_shipped_record_that_sums_in_another_order_is_used_only_if_asked_for(
+    tmp_path, monkeypatch
+):
+    write(tmp_path, trial(SLOW, 1e-6))
+    monkeypatch.setattr(records, "SHIPPED", tmp_path)
+    monkeypatch.setenv(records.VARIABLE, "")
+    plan, origin = select(None)
+    assert plan == DEFAULT
+    assert "it sums in another order" in origin
+    assert select(tmp_path)[0] == SLOW
 
 
 def test_calls_and_builds_run_the_recorded_plan(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from .resampled import resampled
 from .space import widest_sides, widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
-_AXIS_LIMITS = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536)
+_AXIS_LIMITS = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536, 131072, 262144)
 _SPATIAL_AXIS_LIMITS = (8, 32, 128, 512)
 _LONGER_AXIS = 1 << 22
 _USUAL_PIXELS = 1 << 16

@@ -11,7 +11,7 @@ from ..workload.workload import Workload
 from .plan import LARGEST_BLOCK, Plan
 
 REGISTERS_PER_BLOCK = 65536
-_SPARE_WHEN_PACKED = 46
+_ROOMY, _SPARE = 64, 46
 
 
 @lru_cache(maxsize=4096)
@@ -41,11 +41,13 @@ def data_registers(workload: Workload, plan: Plan) -> int:
 
 
 def resident_blocks(workload: Workload, plan: Plan) -> int:
-    """How many blocks of a packed plan should fit a multiprocessor, or 0 for any other plan.
+    """How many blocks of a crowded plan should fit a multiprocessor, or 0 for any other plan.
 
-    Left alone, the compiler spends the registers that packing saves on unpacking early.
+    Left alone, the compiler spends the registers that packing saves on unpacking early. With the
+    options of a model's build, it gives up one of a full cluster's four blocks, which costs 12%.
     """
-    if not plan.packed:
+    is_full = plan.family == "long-rows" and data_registers(workload, plan) > _ROOMY
+    if not (plan.packed or (is_full and not plan.streamed)):
         return 0
-    threads = REGISTERS_PER_BLOCK // (data_registers(workload, plan) + _SPARE_WHEN_PACKED)
+    threads = REGISTERS_PER_BLOCK // (data_registers(workload, plan) + _SPARE)
     return max(min(threads, LARGEST_BLOCK) // plan.threads, 1)

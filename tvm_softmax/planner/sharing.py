@@ -21,8 +21,11 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
     # One item more costs less than twice the blocks, each half empty.
     items = max(wanted // (plan.vector * plan.repeat), 1) + (packs and wanted == most)
     parts = ceil_power_of_two(ceil_div(whole, items))
-    if wanted < most and plan.elements <= most * PORTABLE_CLUSTER:
-        parts = min(parts, PORTABLE_CLUSTER)  # Larger clusters are slow to find room for.
+    # Larger clusters are slow to find room for. That does not show beside the bytes of 32-bit rows,
+    # and such a row, if it comes alone, takes 15% less time in one.
+    is_slow = workload.is_spatial or problem.itemsize < 4
+    if is_slow and wanted < most and plan.elements <= most * PORTABLE_CLUSTER:
+        parts = min(parts, PORTABLE_CLUSTER)
     if plan.threads >= BLOCK and whole > 4:
         parts = max(parts, min(problem.parts_to_fill(plan, 1), floor_power_of_two(whole // 2)))
     parts = min(parts, largest, blocks or largest)
