@@ -11,7 +11,7 @@ from support import assert_right, python, random
 
 from tvm_softmax.api.parsing import parse_shape
 from tvm_softmax.cli import main
-from tvm_softmax.cuda import gpu
+from tvm_softmax.cuda import gpu, toolkit
 
 
 @pytest.fixture
@@ -226,6 +226,16 @@ def test_doctor(command):
     assert status == 0
     assert "MISSING" not in out
     assert ("a kernel ran" in out) == bool(gpu.count())
+
+
+@pytest.mark.parametrize("driver", [None, (12, 8), (13, 0)])
+def test_doctor_advises_the_runtime_only_where_the_driver_will_do(command, monkeypatch, driver):
+    if "this TVM has CUDA" in command("doctor")[1]:
+        pytest.skip("there is nothing to advise")
+    monkeypatch.setattr(toolkit, "driver_version", lambda: driver)
+    [line] = [each for each in command("doctor")[1].splitlines() if "TVM CUDA" in each]
+    assert ("pip install" in line) == (driver == (13, 0))
+    assert ("a driver for CUDA 13" in line) == (driver != (13, 0))
 
 
 def test_a_command_that_needs_tvm_does_not_wait_for_torch(tmp_path):

@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import pytest
+
+from tvm_softmax.cli import main
 from tvm_softmax.support.errors import install_hint
 
 
@@ -19,3 +22,13 @@ def test_no_advice_brings_the_other_tvm():
     for extra in ("cuda", "cuda12", "onnx", "plot", "torch", "tune", "xgboost"):
         assert ".[" not in install_hint(extra)
         assert "tvm" not in install_hint(extra)
+
+
+@pytest.mark.parametrize(
+    "line", ["demo", "run x.npy -o y.npy", "compile m.onnx -o m.so", "audit m.onnx"]
+)
+def test_a_command_of_the_other_tvm_is_refused_before_any_work(line, capsys):
+    assert main(line.split()) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert "this command needs TVM 0.27" in err

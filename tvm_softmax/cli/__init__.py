@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..support.errors import DeviceError, MissingPartError
+from ..support.errors import DeviceError, MissingPartError, tvm_has_relay
 
 COMMANDS = {
     "demo": "Run softmax over the channels of a segmentation output, beside stock TVM.",
@@ -29,6 +29,7 @@ COMMANDS = {
     "doctor": "Say what was found on this machine, and what to do about what was not.",
 }
 _USING_TORCH = ("bench", "doctor")
+_NOT_FOR_RELAY = ("demo", "run", "compile", "audit")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     hides_torch = is_whole_process and arguments.command not in _USING_TORCH
     try:
+        if arguments.command in _NOT_FOR_RELAY and tvm_has_relay():
+            raise MissingPartError(
+                "this command needs TVM 0.27, in an environment of its own. "
+                "With this one's Relay, build under tvm_softmax.relay.override()."
+            )
         with without_torch() if hides_torch else contextlib.nullcontext():
             arguments.handler(arguments)
     except (ValueError, TypeError, OSError, MemoryError, MissingPartError, DeviceError) as error:

@@ -37,7 +37,9 @@ def _tvm_cuda() -> str:
         return "this TVM has CUDA"
     if not HAS_S_TIR:
         raise MissingPartError("this TVM was built without CUDA: build TVM 0.19 with USE_CUDA=ON")
-    need = f"a driver for CUDA 13, and {install_hint('cuda')}"
+    has_driver = (toolkit.driver_version() or (0, 0)) >= (13, 0)
+    need = f"CUDA 13's runtime: run {install_hint('cuda')}"
+    need = need if has_driver else "a driver for CUDA 13"
     raise MissingPartError(f"to run models and TVM tensors on a GPU, TVM needs {need}")
 
 

@@ -27,10 +27,15 @@ class DeviceError(RuntimeError):
     """The GPU, its compiler or the emulator refused."""
 
 
+def tvm_has_relay() -> bool:
+    """Found without importing TVM, which takes a second."""
+    tvm = importlib.util.find_spec("tvm")
+    return bool(tvm and tvm.origin and Path(tvm.origin).with_name("relay").is_dir())
+
+
 def install_hint(extra: str) -> str:
     """With TVM 0.19 it names packages: an extra would bring TVM 0.27, and write over the user's."""
-    tvm = importlib.util.find_spec("tvm")
-    if extra == "xgboost" or (tvm and tvm.origin and Path(tvm.origin).with_name("relay").is_dir()):
+    if extra == "xgboost" or tvm_has_relay():
         return f"pip install {_PACKAGES.get(extra, extra)}"
     from importlib import metadata
 

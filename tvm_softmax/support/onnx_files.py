@@ -14,11 +14,13 @@ from .files import PathLike
 
 Shapes = Mapping[str, Sequence[int | str] | int]
 SUM_OF_NAMES = re.compile(r"\w+(\s*\+\s*\w+)+", re.ASCII)
+# TVM's errors print every field of an op, which would fill the line before the cause.
+_OP_DUMP = re.compile(r'ir\.Op\(.*?name="([\w.]+)".*?support_level=\d+\)')
 
 
 def first_line(error: BaseException) -> str:
     text = next(filter(str.strip, str(error).splitlines()), type(error).__name__)
-    return text.strip()[:300]
+    return _OP_DUMP.sub(r"\1", text.strip())[:300]
 
 
 def load(path: PathLike) -> tuple[Any, list[Path]]:
