@@ -1,9 +1,11 @@
 """CUDA 12 and 13, drivers of each age, and parts that are missing."""
 
+import ctypes
 import importlib.metadata
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -101,11 +103,11 @@ from tvm_softmax.runtime import arrays
 # CPU tensors pose as the card's, whose launches are noted.
 interpret, cuda, launches = arrays._Torch.interpret, gpu.driver(), []
 arrays._Torch.interpret = lambda *arguments: (*interpret(*arguments)[:2], 0)
-launch, torch.cuda.is_available = cuda.cuLaunchKernelEx, lambda: False
-def noted(config, function, packed, extra):
-    launches.append((int(config.hStream), packed[0]))
-    return launch(config, function, packed, extra)
-cuda.cuLaunchKernelEx = noted
+launcher, torch.cuda.is_available = gpu.Gpu.launcher, lambda: False
+def noted(*arguments, **options):
+    start = launcher(*arguments, **options)
+    return lambda values, stream: (launches.append((stream, values)), start(values, stream))
+gpu.Gpu.launcher = noted
 torch._C._cuda_getCurrentRawStream = lambda device: stream
 seen = []
 for stream in 64, 128:
@@ -192,3 +194,14 @@ for tried, plan in enumerate(plans):
 print(tried)
 """
     assert int(python(NO_TORCH + program).stdout) > 24
+
+
+def test_each_thread_has_its_own_parameters_for_a_launch():
+    types = ctypes.c_bool, ctypes.c_void_p, ctypes.c_float, ctypes.c_double, ctypes.c_int
+    parameters, values = gpu._Parameters(types), (True, 1 << 40, 0.5, 0.1, -3)
+    parameters.fill(*values)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: parameters.fill(False, 0, 0, 0, 0)).result()
+    pointers = (ctypes.c_void_p * len(types)).from_address(parameters.address)
+    pairs = zip(types, pointers, strict=True)
+    assert tuple(kind.from_address(pointer).value for kind, pointer in pairs) == values

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from ..runtime.calls import Described, call
 from .definitions import BuiltIn
-from .torch_ops import _is_plain as is_plain
+from .torch_ops import are_plain
 
 
 class _LastRowsFirst(BuiltIn):
@@ -174,7 +174,7 @@ _backward_op = _define(
 
 def _run(kernel: Any, op: Any, options: Options, *tensors: Any) -> Any:
     """The dispatcher would double a small call's time."""
-    if all(is_plain(each) for each in tensors if each is not None):
+    if are_plain(*(each for each in tensors if each is not None)):
         return kernel(*tensors, options)
     return op(*tensors, *options)
 

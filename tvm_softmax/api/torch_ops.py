@@ -31,17 +31,14 @@ _is_transformed = torch._C._are_functorch_transforms_active
 _is_intercepted = torch._C._dispatch_isTensorSubclassLike
 
 
-def _is_plain(x: Tensor) -> bool:
-    """Whether the dispatcher would do no more with `x` than call our kernels."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(x) not in _PLAIN_TYPES
-        or _is_intercepted(x)
-        or _is_transformed()
-        or torch._C._is_tracing()
-        or x.is_neg()
-        or x._is_zerotensor()
-    )
+def are_plain(*tensors: Tensor) -> bool:
+    """Whether the dispatcher would do no more with them than call our kernels."""
+    if torch.compiler.is_compiling() or _is_transformed() or torch._C._is_tracing():
+        return False
+    for x in tensors:  # A generator would take as long as the tests.
+        if type(x) not in _PLAIN_TYPES or _is_intercepted(x) or x.is_neg() or x._is_zerotensor():
+            return False
+    return True
 
 
 def _is_recorded(*tensors: Tensor) -> bool:
@@ -58,7 +55,8 @@ class _Derivatives(_SingleLevelFunction):
         ctx.how = operator, dim, x.dtype
         y = compute((x,), dim, dtype)
         ctx.save_for_backward(y)
-        ctx.save_for_forward(y)
+        if forward_ad._current_level >= 0 or _is_transformed():
+            ctx.save_for_forward(y)
         return y
 
     @staticmethod
@@ -160,7 +158,7 @@ class Operator:
         torch.library.register_vmap(self._op, self._batch, lib=_LIBRARY)
 
     def apply(self, x: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
-        if _is_plain(x):
+        if are_plain(x):
             if _is_recorded(x):
                 return _Derivatives.apply(x, (self, self._forward.run, dim, dtype))
             return self._forward.run((x,), dim, dtype)
@@ -172,7 +170,7 @@ class Operator:
             raise no_memory(x, "x") from error
 
     def gradient(self, y: Tensor, dy: Tensor, dim: int | None, dtype: torch.dtype) -> Tensor:
-        if _is_plain(y) and _is_plain(dy) and not _is_recorded(y, dy):
+        if are_plain(y, dy) and not _is_recorded(y, dy):
             return self._backward.run((y, dy), dim, dtype)
         return self._backward_op(y, dy, dim, dtype)
 

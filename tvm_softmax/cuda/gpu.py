@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import glob
+import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -176,7 +178,7 @@ class Gpu:
         launch.check()
         cuda, context = self._cuda, int(self._context)
         function = self._function(source, kernel, launch, options)
-        types = signatures(source)[kernel].types
+        parameters = _Parameters(signatures(source)[kernel].types)
         early = waits and self.device.capability >= 90
         config = lru_cache(maxsize=16)(partial(_launch_config, launch, early))
 
@@ -185,13 +187,26 @@ class Gpu:
             if is_foreign := int(cuda.cuCtxGetCurrent()[1]) != context:
                 checked(cuda.cuCtxPushCurrent(self._context))
             try:
-                packed = tuple(arguments), types
-                checked(cuda.cuLaunchKernelEx(config(stream), function, packed, 0))
+                parameters.fill(*arguments)
+                checked(cuda.cuLaunchKernelEx(config(stream), function, parameters.address, 0))
             finally:
                 if is_foreign:
                     cuda.cuCtxPopCurrent()
 
         return start
+
+
+class _Parameters(threading.local):
+    """A kernel's parameters as the driver reads them. To make them for each launch is slower."""
+
+    def __init__(self, types: Sequence[Any]) -> None:
+        codes = "".join(each._type_ for each in types)
+        values = ctypes.create_string_buffer(struct.calcsize(codes))
+        offsets = (struct.calcsize(f"{codes[:n]}0{code}") for n, code in enumerate(codes))
+        start = ctypes.addressof(values)
+        self._pointers = (ctypes.c_void_p * len(codes))(*(start + each for each in offsets))
+        self.address = ctypes.addressof(self._pointers)
+        self.fill = partial(struct.Struct(codes).pack_into, values, 0)
 
 
 def _check_driver_age() -> None:
