@@ -6,9 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
+import tvm_softmax as ts
 from tvm_softmax.cuda import gpu
 from tvm_softmax.measure.arrays import Arrays
-from tvm_softmax.measure.machines import process_machine
+from tvm_softmax.measure.machines import EmulatedMachine, process_machine
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.planner.logs import Trial
@@ -16,6 +17,7 @@ from tvm_softmax.planner.space import candidates
 from tvm_softmax.runtime.programs import bind
 from tvm_softmax.tuning.search import Search
 from tvm_softmax.tuning.sources import workload_from
+from tvm_softmax.workload.layouts import dense
 
 DEVICE = parse_device("sm_90")
 
@@ -70,3 +72,12 @@ def test_the_check_tells_right_from_wrong_and_from_unwritten(words):
         assert arrays.fault() is None
         machine.upload(arrays.values(0)[-1], arrays._samples[0].picked[:1, :1] * 0 + 77)
         assert "times the promised bound" in arrays.fault()
+
+
+def test_a_small_input_does_not_multiply_a_large_output():
+    machine = EmulatedMachine()
+    machine.rotating_bytes = 1 << 16
+    inputs = {"input0": dense((1, 256), "float32"), "input1": dense((256, 1), "float32")}
+    workload = ts.rowwise(lambda row, column: row + column)._definition.describe(inputs).workload
+    with ExitStack() as owner:
+        assert Arrays(machine, workload, owner).sets == 2

@@ -19,6 +19,8 @@ from .byte_kernels import SOURCE
 from .machines import Machine
 
 _MOST_SETS = 1000
+# For all the sets, in units of a machine's `rotating_bytes`.
+_MOST_ROOM = 8
 _ALIGNMENT = 512
 # Prime, so that the repeats line up with no shape.
 _PERIOD = 262_139
@@ -68,6 +70,8 @@ class Arrays:
             for name, each in arrays.items()
         }
         largest = pitches.get(workload.lead.name) or max(pitches.values())
+        # A small lead, such as a table of labels, must not multiply a large output.
+        largest = max(largest, sum(pitches.values()) // _MOST_ROOM)
         self.sets = min(ceil_div(machine.rotating_bytes, largest), _MOST_SETS)
         self._base: dict[str, int] = {}
         self._pitch: dict[str, int] = {}
