@@ -1,5 +1,6 @@
 """Both sides of the spatial rules that depend on more than the axis's length."""
 
+import numpy as np
 import pytest
 import reference
 from support import inputs_for, random, run_checked, run_planned
@@ -48,6 +49,16 @@ RULES = {
         *("softmax", F16, LARGE),
         ((2, 70_000, 4), {"family": "spatial", "parts": 16}),
         ((2, 70_000, 6), {"family": "split", "flat": True}),
+    ),
+    "odd-cluster": (
+        *("softmax", F16, LARGE),
+        ((2, 20_001), {"family": "long-rows", "threads": 128, "parts": 4}),
+        ((2, 20_008), {"family": "long-rows", "threads": 256, "parts": 4}),
+    ),
+    "largest-cluster": (
+        *("softmax", F32, LARGE),
+        ((1, 65_536), {"family": "long-rows", "parts": 8}),
+        ((1, 65_540), {"family": "long-rows", "parts": 16}),
     ),
     "column-sums": (
         *("reduce_sum", F16, TINY),
@@ -107,3 +118,26 @@ def test_a_norm_is_right_on_both_sides_of_its_own_thresholds(shape, last_like, f
             (plan.family, plan.threads, plan.packed, plan.repeat, plan.vector, plan.items > 2)
         )
     assert kinds[0] != kinds[1]
+
+
+@pytest.mark.parametrize(("classes", "streamed"), [(96, False), (97, True)])
+def test_a_loss_streams_many_classes(classes, streamed):
+    x = random((1, classes, 264))
+    labels = np.random.default_rng(0).integers(0, classes, (1, 264))
+    loss = ts.rowwise(lambda x, labels: ts.ops.cross_entropy(x, labels, 1))
+    result, plan = run_planned(loss, x, labels)
+    wide = x.astype("float64")
+    right = np.log(np.exp(wide).sum(1)) - np.take_along_axis(wide, labels[:, None], 1)[:, 0]
+    np.testing.assert_allclose(result, right, rtol=2e-5)
+    assert (plan.family, plan.streamed) == ("spatial", streamed)
+
+
+@pytest.mark.parametrize(("length", "vector"), [(64, 4), (65, 2)])
+def test_rows_with_an_input_of_their_own_go_two_to_a_thread(length, vector):
+    x, scale = random((1, length, 272), F16), random((1, 1, 272), F16, seed=1)
+    function = ts.rowwise(lambda x, scale: ts.ops.softmax(x, 1) * scale)
+    result, plan = run_planned(function, x, scale)
+    exponentials = np.exp(x.astype("float64"))
+    right = exponentials / exponentials.sum(1, keepdims=True) * scale
+    np.testing.assert_allclose(result, right, rtol=1e-3, atol=1e-7)
+    assert (plan.family, plan.vector) == ("spatial", vector)

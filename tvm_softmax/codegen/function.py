@@ -50,8 +50,9 @@ def prim_func(
     sizes: Mapping[str, Expr],
     *,
     schedules: list[Any] | None = None,
+    in_model: bool = False,
 ) -> tirx.PrimFunc:
-    body = launching(workload, cases, operands, sizes, schedules)
+    body = launching(workload, cases, operands, sizes, schedules, in_model)
     attributes = {"global_symbol": "main", "tirx.is_scheduled": True, "s_tir": True}
     return tirx.PrimFunc(list(parameters), body).with_attrs(attributes)
 
@@ -62,6 +63,7 @@ def launching(
     operands: Mapping[str, Any],
     sizes: Mapping[str, Expr],
     schedules: list[Any] | None = None,
+    in_model: bool = False,
 ) -> tirx.Stmt:
     """The scheduled kernels that compute `workload`.
 
@@ -75,7 +77,7 @@ def launching(
     body = tirx.Evaluate(0)
     facts = sizes, scalars, index_dtype, Padding(workload), workload.length, [*sizes.values()]
     for case in reversed(cases if workload.rows != 0 else ()):
-        context = Context(workload, case.plan, *facts)
+        context = Context(workload, case.plan, *facts, in_model)
         own = _in_32_bits(context, case.multiple) if case.multiple else context
         statement = _statement(own, dict(operands), schedules)
         tests = case.conditions(workload, sizes)

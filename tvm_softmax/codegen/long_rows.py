@@ -97,7 +97,7 @@ def across_cluster(tile: Tile, round: Round, of_block: Known) -> Known:
 def one_kernel(tile: Tile) -> None:
     """Reduces and writes the tile's rows, by whichever of the two means the plan asks for."""
     plan, graph, is_cluster = tile.plan, tile.workload.graph, tile.parts > 1
-    tile.stages.resident = resident_blocks(tile.workload, plan)
+    tile.stages.resident = resident_blocks(tile.workload, plan, tile.context.in_model)
     loaded = [] if plan.streamed else core.load(tile, [*tile.chunk(), *tile.edges()])
     known = core.row_inputs(tile)
     for round in rounds(graph) if is_cluster or plan.streamed else [whole(graph)]:

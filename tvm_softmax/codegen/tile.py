@@ -39,6 +39,8 @@ class Context:
     length: Size
     # What `sizes` are made from.
     variables: Sequence[Expr]
+    # Whether TVM compiles it, with its own options and with every pointer `__restrict__`.
+    in_model: bool = False
 
     def size(self, size: Size) -> Expr:
         value = evaluate(size, self.sizes)

@@ -9,6 +9,7 @@ from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
 from . import plan as geometry
 from .buckets import SHORT_ROW_REGISTERS, pads_freely
 from .devices import PORTABLE_CLUSTER
+from .order import drifts
 from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, SMALL_BLOCK, Problem
 from .sharing import can_pack_here, doubled, spread, streamed
@@ -102,6 +103,11 @@ def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
         return replace(plan, packed=can_pack_here(problem, plan) and plan.elements > most * 3 // 4)
     wanted = min(DATA_REGISTERS // 2, most)
     held = spread(problem, plan, wanted) or spread(problem, doubled(plan), wanted)
+    is_thin = held and held.parts > 1 and held.items <= 4 and problem.itemsize == 2
+    if held and is_thin and drifts(problem.workload, held):
+        # Each thread pays for putting an odd row's sums in order, so half as many should.
+        items = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * held.parts)
+        held = replace(held, threads=SMALL_BLOCK, axis_threads=SMALL_BLOCK, items=items)
     # For a row or two, every multiprocessor reading twice beats one cluster reading once.
     lonely = held and held.items > 8 and problem.underfills(held, 1 / (4 * held.parts))
     return None if lonely and problem.device.largest_cluster > 1 else held

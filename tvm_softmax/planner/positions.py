@@ -25,6 +25,7 @@ from .tiles import TILE_BYTES, tile_of
 
 _DATA_REGISTERS_OF_A_LONE_THREAD, _DATA_REGISTERS_OF_NARROW_LOADS = 80, 40
 _DATA_REGISTERS_OF_A_NARROW_SLICE, _DATA_REGISTERS_OF_A_HEAVY_TILE = 12, 48
+_STREAMING_WARPS = SMALL_BLOCK // WARP
 
 
 def spatial(problem: Problem) -> Plan:
@@ -63,11 +64,22 @@ def _narrow_slice(problem: Problem) -> Plan | None:
     return plan if plan.elements <= 2 * held else None
 
 
+def _reads_for_each_row(problem: Problem) -> bool:
+    """As a loss's gradient does with its label. In 16 bits, that work shows as a heavy row's."""
+    workload = problem.workload
+    has_own = any(each.role == "rows" and each.strides[-1] for each in workload.inputs)
+    is_wide = not geometry.straddles(workload, SECTOR_BYTES)
+    return has_own and is_wide and problem.itemsize == 2 and problem.length > 2 * WARP
+
+
 def _heavy_tile(problem: Problem) -> Plan | None:
     """Each position in a thread takes registers for all its results, so a thread has just two."""
-    if not problem.is_heavy or problem.guess(problem.workload.inner) <= 2 * WARP:
+    workload = problem.workload
+    if not (problem.is_heavy or _reads_for_each_row(problem)):
         return None
-    if widest_vector(problem.workload) == 1:
+    if problem.guess(workload.inner) <= 2 * WARP:
+        return None
+    if widest_vector(workload) == 1:
         return _in_one_block(problem) or _odd_heavy_tile(problem)
     vector = 2
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
@@ -75,6 +87,11 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     across = min(WARP if along <= 2 else WARP // 2, BLOCK // along)
     if across * vector * problem.itemsize < DRAM_BURST_BYTES:
         return None
+    if along > _STREAMING_WARPS and not workload.keeps_elements:
+        # Nothing need be held, so a thread can take more of the axis and fewer have to combine.
+        steps = Plan("spatial", SMALL_BLOCK, problem.position_vector, 8, _STREAMING_WARPS, WARP)
+        if not problem.underfills(steps):
+            return replace(steps, streamed=True)
     repeat = 2 if 2 * problem.length <= items else 1
     items = max(ceil_div(problem.length, along), 1)
     return Plan("spatial", max(along * across, SMALL_BLOCK), vector, items, along, across, repeat)

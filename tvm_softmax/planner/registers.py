@@ -40,14 +40,14 @@ def data_registers(workload: Workload, plan: Plan) -> int:
     return plan.elements * registers_per_element(workload)
 
 
-def resident_blocks(workload: Workload, plan: Plan) -> int:
+def resident_blocks(workload: Workload, plan: Plan, in_model: bool = False) -> int:
     """How many blocks of a crowded plan should fit a multiprocessor, or 0 for any other plan.
 
     Left alone, the compiler spends the registers that packing saves on unpacking early. With the
     options of a model's build, it gives up one of a full cluster's four blocks, which costs 12%.
     """
     is_full = plan.family == "long-rows" and data_registers(workload, plan) > _ROOMY
-    if not (plan.packed or (is_full and not plan.streamed)):
+    if not (plan.packed or (in_model and is_full and not plan.streamed)):
         return 0
     threads = REGISTERS_PER_BLOCK // (data_registers(workload, plan) + _SPARE)
     return max(min(threads, LARGEST_BLOCK) // plan.threads, 1)

@@ -66,7 +66,7 @@ def _scheduled(function: tirx.PrimFunc, found: Match, cases: tuple[Case, ...]) -
         else:
             sizes[name] = tirx.Var(name, "int64")
             bindings.append(tirx.Bind(sizes[name], size.astype("int64")))
-    made = prim_func(found.workload, cases, function.params, found.parameters, sizes)
+    made = prim_func(found.workload, cases, function.params, found.parameters, sizes, in_model=True)
     # Relax's later passes expect a root block.
     root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*bindings, made.body))
     return function.with_body(s_tir.SBlockRealize([], True, root))

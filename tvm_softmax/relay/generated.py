@@ -53,7 +53,7 @@ def schedule_of(group: Group, cases: Sequence[Case]) -> Any:
     arrays = {name: x for name, x in group.arguments.items() if isinstance(x, te.Tensor)}
     buffers = {name: tir.decl_buffer(x.shape, x.dtype, name) for name, x in arrays.items()}
     sizes = {name: tir.Var(name, "int64") for name in group.sizes}
-    body = launching(workload, cases, {**group.arguments, **buffers}, sizes)
+    body = launching(workload, cases, {**group.arguments, **buffers}, sizes, in_model=True)
     for name, size in sizes.items():
         body = tir.LetStmt(size, group.sizes[name].astype("int64"), body)
 
