@@ -113,6 +113,16 @@ def test_a_resize_passes_its_check(dtype, scales, method, tmp_path):
     assert cli.main(["compile", "--check", str(tmp_path / "m.onnx")]) == 0
 
 
+def test_every_kernel_is_compared_where_two_sizes_are_open(tmp_path, capsys):
+    # From one run to the next, TVM gives these equal functions other names.
+    steps = (f"m{i} = ReduceMean<axes=[2,3]>(p{i}) p{i + 1} = Add(p{i}, m{i})" for i in range(6))
+    body = f"p0 = MaxPool<kernel_shape=[1,1], strides=[2,2]>(x) {' '.join(steps)}"
+    model = cases.model("(float[1,3,h,w] x) => (float[?,?,?,?] p6)", body, 17)
+    onnx.save(model, tmp_path / "m.onnx")
+    assert cli.main(["compile", "--check", str(tmp_path / "m.onnx")]) == 0
+    assert "Not compared" not in capsys.readouterr().out
+
+
 def test_inputs_of_one_shape_are_sized_together():
     model = cases.model("(float[n,m] x, float[n,m] y) => (float[n,m] z)", "z = Add(x, y)")
     assert importing.input_sizes(model, {"": (1, 8)}) == {"x": [1, 8], "y": [1, 8]}

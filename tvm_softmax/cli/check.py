@@ -35,9 +35,8 @@ def _from_onnx_runtime(arguments: argparse.Namespace, inputs: list[Any]) -> dict
     return {each.name: value for each, value in zip(session.get_outputs(), values, strict=True)}
 
 
-def check(arguments: argparse.Namespace, module: Any, lowered: Any, target: Any) -> None:
+def check(arguments: argparse.Namespace, module: Any, kernels: checking.Check) -> None:
     inputs = checking.random_inputs(module["main"])
-    kernels = checking.Check(module, lowered, target, arguments.keep_softmax)
     shapes = ", ".join("x".join(map(str, each.shape)) or "a scalar" for each in inputs)
     print(f"Checking on {kernels.model.place}, with random inputs: {shapes}.", flush=True)
     results = kernels.run(inputs)

@@ -73,12 +73,16 @@ def run(arguments: argparse.Namespace) -> None:
     passes = pipeline(target, records=arguments.records, keep_softmax=arguments.keep_softmax)
     module, files = module_from(arguments)
     path = path and check_output(path, files)
-    with failing_in_one_line():
-        lowered = passes(module)
     if arguments.check:
+        from ..relax.checking import Check
         from .check import check
 
-        check(arguments, module, lowered, target)
+        kernels = Check(module, passes, target, arguments.keep_softmax)
+        check(arguments, module, kernels)
+        lowered = kernels.lowered
+    else:
+        with failing_in_one_line():
+            lowered = passes(module)
     if not path:
         return
     if export(lowered.clone(), target, None, path):

@@ -115,16 +115,34 @@ def _widened(argument: Any, dtype: str) -> Any:
         return tvm.runtime.tensor(values.astype(dtype) if is_narrow else values)
 
 
+def _with_midpoint(module: tvm.IRModule, pipeline: Any, last: Any) -> tuple[Any, Any]:
+    """The module after the pass `last`, and after the whole pipeline, from one run.
+
+    TVM orders a function's symbolic sizes by their addresses, so a second run may give the
+    functions other names and parameters.
+    """
+    seen = []
+
+    @tvm.instrument.pass_instrument
+    class Noting:
+        def run_after_pass(self, result: tvm.IRModule, info: Any) -> None:
+            if info.name == last.info.name:
+                seen.append(result.clone())
+
+    with failing_in_one_line(), tvm.transform.PassContext(instruments=[Noting()]):
+        lowered = pipeline(module)
+    return seen[-1], lowered
+
+
 class Check:
-    """`lowered` is what our pipeline made of `module`."""
+    """Puts `module` through `pipeline`, which is ours. `lowered` is the result."""
 
     def __init__(
-        self, module: tvm.IRModule, lowered: tvm.IRModule, target: Any, keep_softmax: bool
+        self, module: tvm.IRModule, pipeline: Any, target: Any, keep_softmax: bool
     ) -> None:
-        self._module, self._target, self._built = module, target, gpu_functions(lowered)
         self._fusing = fusing_passes(target, keep_softmax)
-        with target:
-            fused = tvm.transform.Sequential(self._fusing)(module)
+        fused, self.lowered = _with_midpoint(module, pipeline, self._fusing[-1])
+        self._module, self._target, self._built = module, target, gpu_functions(self.lowered)
         # TVM's sorts and scans come already written for the GPU.
         self._definitions = {
             name: fused[name]
@@ -139,16 +157,17 @@ class Check:
         with failing_in_one_line():
             self._on_cpu = tirx.build(tvm.IRModule(wide), "llvm") if wide else {}
         self.tolerance = max(map(tolerance_of, self._definitions.values()), default=0)
-        self._count = sum(name in self._definitions for name in origins.calls(fused))
+        self._names = origins.calls(fused)
         self._before: list[Any] = []
         # Each call of a kernel, in order, up to the first that differs.
         self.calls: list[tuple[str, Difference]] = []
         self.unchecked = [name for name in self._built if name not in self._definitions]
-        self.model = Model(lowered, target, self._watch)
+        self.model = Model(self.lowered, target, self._watch)
 
     def run(self, inputs: Sequence[Any]) -> Any:
+        count = sum(name in self._definitions for name in self._names)
         # A bar on a terminal only.
-        with tqdm(desc="kernels", total=self._count, leave=False, disable=None) as self._bar:
+        with tqdm(desc="kernels", total=count, leave=False, disable=None) as self._bar:
             return self.model(*inputs)
 
     def _watch(self, name: str, before: bool, arguments: Sequence[Any]) -> None:
@@ -180,7 +199,9 @@ class Check:
     def describe(self, name: str) -> str:
         """A kernel's ONNX nodes, and whose schedule it has."""
         with self._target:
-            operators = origins.operators_in(self._module, self._fusing)[1].get(name, ())
+            again, inside = origins.operators_in(self._module, self._fusing)
+        twins = zip(self._names, origins.calls(again), strict=False)
+        operators = {n for own, twin in twins if own == name for n in inside[twin]}
         nodes = origins.nodes_of(self._module)
         named = ", ".join(dict.fromkeys(nodes[n] for n in sorted(operators) if n in nodes))
         whose = "our" if SCHEDULE in self._built[name].attrs else "stock TVM's"
