@@ -20,9 +20,17 @@ from .api.torch_ops import LOG_SOFTMAX, SIGMOID, SOFTMAX, Operator  # noqa: E402
 __all__ = ["cross_entropy", "log_softmax", "sigmoid", "softmax"]
 
 
+def _require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
+
+
 def _is_overridden(x: Tensor) -> bool:
     """By a subclass, a mode or torch.fx. The compiler is left to find the op by itself."""
-    return not torch.compiler.is_compiling() and has_torch_function_unary(x)
+    if not torch.compiler.is_compiling() and has_torch_function_unary(x):
+        return True
+    _require_tensor("x", x)
+    return False
 
 
 def _along(operator: Operator, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
@@ -90,6 +98,12 @@ def cross_entropy(
         return handle_torch_function(
             cross_entropy, given[:3], *given, resize=resize, align_corners=align_corners
         )
+    _require_tensor("input", input)
+    _require_tensor("target", target)
+    if weight is not None:
+        _require_tensor("weight", weight)
+    if resize not in (True, False):
+        raise TypeError(f"resize must be True or False, not {resize!r}: the size is the target's")
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
     device = input.device.type

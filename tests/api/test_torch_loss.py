@@ -180,6 +180,21 @@ def test_calls_that_do_not_fit(size, options, words):
         ts.torch.cross_entropy(*example((2, 7, 5, 6), size), **options)
 
 
+def test_arguments_of_the_wrong_kind_are_named():
+    x, target = example((2, 7, 5, 6), None)
+    for name, value in {
+        "input": {"out": x},
+        "target": [0],
+        "weight": [1],
+        "resize": (9, 9),
+    }.items():
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            ts.torch.cross_entropy(**{"input": x, "target": target, name: value})
+    for function in ts.torch.softmax, ts.torch.log_softmax, ts.torch.sigmoid:
+        with pytest.raises(TypeError, match="not dict"):
+            function({"out": x})
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_both_directions():
     x, labels = example((2, 7, 5, 6), (20, 24))

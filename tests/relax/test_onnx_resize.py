@@ -88,6 +88,24 @@ def test_a_symbolic_length_times_a_rounded_scale_reaches_the_softmax(monkeypatch
     np.testing.assert_allclose(result, cases.reference(model, {"x": x}), 1e-4)
 
 
+@pytest.mark.parametrize("height", [8, 9])
+def test_sizes_computed_from_the_inputs_as_torchs_new_exporter_writes_them(height):
+    model = cases.model(
+        "(float[1,2,3,4] x, float[1,2,h,4] image) => (float[?,?,?,?] y)",
+        """hs = Shape<start=2, end=3>(image) h = Squeeze(hs)
+        less = Add(minus, h) steps = Div(less, stride) rows = Add(one, steps)
+        listed = Reshape(rows, flat) sizes = Concat<axis=0>(first, listed, last)
+        large = Resize<mode="linear">(x, nothing, nothing, sizes)
+        pooled = MaxPool<kernel_shape=[1,1], strides=[2,1]>(image) y = Add(large, pooled)""",
+        18,
+        **{"minus": np.int64(-1), "stride": np.int64(2), "one": np.int64(1), "flat": [-1]},
+        **{"first": [1, 2], "last": [4], "nothing": NOTHING},
+    )
+    inputs = cases.random_inputs(model, h=height)
+    result = Built(imported(model))(*inputs.values())
+    np.testing.assert_allclose(result, cases.reference(model, inputs), 1e-4, 1e-5, strict=True)
+
+
 @pytest.mark.parametrize("opset", [11, 18])
 def test_sizes_from_another_tensors_shape_as_torch_exports_them(opset):
     unsqueeze = "Unsqueeze<axes=[0]>({})" if opset < 13 else "Unsqueeze({}, zero)"

@@ -18,6 +18,7 @@ from ..origins import with_nodes
 from .importing import identifier
 from .norms import NORMS
 from .resize import resize
+from .sizes import as_shape, rounded_down
 
 _FIRST_OPSET_WITH_ONE_AXIS = 13
 _SOFTMAXES = {"Softmax": relax.op.nn.softmax, "LogSoftmax": relax.op.nn.log_softmax}
@@ -109,7 +110,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         try:
             if (ours := self._ours(node, op_name, inputs, attrs, opset)) is not None:
                 return self.bb.normalize(ours)
-            return _within_bounds(super()._convert_operator(op_name, inputs, attrs, opset))
+            theirs = super()._convert_operator(op_name, inputs, attrs, opset)
+            return rounded_down(_within_bounds(theirs))
         except Exception as error:
             raise _NodeError(f"{node}: {first_line(error)}") from error
 
@@ -126,6 +128,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             return NORMS[op_name](inputs, attrs)
         if op_name == "MeanVarianceNormalization":
             return reducing.mean_variance_normalization(x, attrs)
+        if op_name == "Reshape" and inputs[1] is not None:
+            return as_shape(x, inputs[1])
         # torch casts the sizes of a Resize. TVM would make them data, known only at run time.
         if op_name == "Cast" and isinstance(x, relax.ShapeExpr):
             is_symbolic = not all(isinstance(size, tirx.IntImm) for size in x.values)
