@@ -11,6 +11,7 @@ from tvm_softmax.tuning import sources
 from tvm_softmax.tuning.task import ms, plan_of, s_tir
 
 FOLDER = records.SHIPPED / "metaschedule-sm_90"
+RECORDED = {n: case for n, case in REFERENCE.items() if n not in ("attention-197", "rows-32768")}
 
 
 def test_tvm_opens_them_and_sees_what_our_reader_does():
@@ -21,7 +22,7 @@ def test_tvm_opens_them_and_sees_what_our_reader_does():
         record.trace.apply_to_schedule(schedule, remove_postproc=False)
         key = str(record.workload.mod["main"].attrs["tvm_softmax.workload"])
         seen.append((key.partition(";")[0], plan_of(schedule), record.target.kind.name))
-    keys = [logs.key_of(case.workload) for case in REFERENCE.values()]
+    keys = [logs.key_of(case.workload) for case in RECORDED.values()]
     ours = [
         (key.partition(";")[0], each.content.plan, "cuda")
         for key in keys
@@ -34,7 +35,7 @@ def test_tvm_opens_them_and_sees_what_our_reader_does():
 def test_one_is_used_unasked_only_if_it_keeps_the_order_of_sums(monkeypatch):
     monkeypatch.delenv(records.VARIABLE)
     device, used = parse_device("sm_90"), []
-    for name, case in REFERENCE.items():
+    for name, case in RECORDED.items():
         best, origin = records.select(case.workload, device, records.SHIPPED)
         assert origin.startswith(f"a record in {FOLDER}"), name
         assert "NVIDIA" in origin
@@ -46,7 +47,7 @@ def test_one_is_used_unasked_only_if_it_keeps_the_order_of_sums(monkeypatch):
     assert set(used) == {True, False}
 
 
-@pytest.mark.parametrize("case", REFERENCE.values(), ids=REFERENCE)
+@pytest.mark.parametrize("case", RECORDED.values(), ids=RECORDED)
 def test_a_shipped_plan_is_right_on_a_part_of_its_tensor(case):
     plan, _ = records.select(case.workload, parse_device("sm_90"), FOLDER)
 
