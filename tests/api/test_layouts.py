@@ -60,6 +60,15 @@ def test_out_may_be_an_input(way, op, name):
     np.testing.assert_array_equal(inputs[name], expected)
 
 
+@pytest.mark.parametrize("shape", [(40,), (1, 40)])
+def test_out_may_be_an_input_that_no_reduction_reads_in_a_lone_row(shape):
+    for function in ts.log_softmax_backward, ts.rowwise(lambda x, y: ts.ops.softmax(x) * y):
+        for place in 0, 1:
+            inputs = [random(shape), random(shape, seed=1)]
+            expected = function(*inputs)
+            np.testing.assert_array_equal(function(*inputs, out=inputs[place]), expected)
+
+
 def test_out_between_the_inputs_elements():
     both = random((6, 40))
     x = both[:, :20].copy()

@@ -107,6 +107,19 @@ def test_the_kernel_that_short_rows_share_has_the_bits_of_their_own(width, dtype
     assert shared.tobytes() == own.tobytes()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, dy: ts.log_softmax_backward(y, dy, 1),
+        ts.rowwise(lambda x, g: ts.ops.softmax(x, 1) * g),
+    ],
+    ids=["first", "later"],
+)
+def test_an_input_that_no_reduction_reads_is_no_weight_in_a_batch_of_one(function):
+    inputs = [random((2, 3000, 40), seed=seed) for seed in (0, 1)]
+    assert function(*(each[:1] for each in inputs)).tobytes() == function(*inputs)[:1].tobytes()
+
+
 @examples(300)
 @given(
     st.sampled_from([*OPS, "layer_norm", "reduce_sum"]),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..workload.layouts import Layout
-from ..workload.workload import Workload
+from ..workload.workload import Operand, Workload
 from .arrays import as_bits, byte_span
 
 # How hard NumPy may look for a common element of two strided arrays.
@@ -29,20 +29,20 @@ class Hazard(NamedTuple):
 
 def hazards_of(workload: Workload, names: Sequence[str], layouts: Sequence[Layout]) -> list[Hazard]:
     """`layouts` are those of the inputs called `names`, then of the outputs."""
+
+    def walk(operand: Operand) -> object:
+        pairs = zip(operand.strides, workload.extents, strict=True)
+        strides = tuple(stride for stride, extent in pairs if extent != 1)
+        return operand.itemsize, strides, operand.skipped, operand.repeats
+
     hazards = []
     for out, output in enumerate(workload.outputs, len(names)):
         _check_no_repeats(layouts[out])
         start, end = byte_span(layouts[out])
         for other, name in enumerate([*names, *["another out"] * (out - len(names))]):
             low, high = byte_span(layouts[other])
-            walks = {
-                (o.role, o.itemsize, o.strides, o.skipped, o.repeats)
-                for o in workload.inputs
-                if o.name == name
-            }
-            in_place = other < len(names) and walks <= {
-                ("elements", output.itemsize, output.strides, 0, 1)
-            }
+            walks = {(o.role, walk(o)) for o in workload.inputs if o.name == name}
+            in_place = other < len(names) and walks <= {("elements", walk(output))}
             if high and end:
                 hazards.append(Hazard(other, out, start - high, end - low, name, in_place))
     return hazards

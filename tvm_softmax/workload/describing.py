@@ -114,10 +114,10 @@ def describe(
     dims = [
         _Dim(reading.extents[a], reading.reduced[a], tuple(c[a] for c in columns)) for a in order
     ]
-    # Without a batch to show it, an input that no reduction reads is taken for a weight.
+    # Without a batch to show it, a later input that no reduction reads is taken for a weight.
     terms = walk(term for each in graph.reductions for term in each.terms)
     unread = {n for n, node in uses.items() if node.op == "load" and node not in terms}
-    shared = {n for n in unread if not _has_batch(reading.inputs[n], reading.extents)}
+    shared = {n for n in unread if n and not _has_batch(reading.inputs[n], reading.outputs)}
     shared |= {n for n, each in enumerate(inputs) if each.role == "index"}
     extents, reduced, strides = zip(*_merge(dims, graph.kind, len(operands), shared), strict=True)
     merged = tuple(
@@ -161,8 +161,8 @@ def _with_odd_runs_joined(workload: Workload) -> Workload:
     return replace(workload, extents=extents, **changes)
 
 
-def _has_batch(access: Access, extents: Sequence[Size]) -> bool:
-    return extents[:1] == (1,) and len(access.shape) == len(extents)
+def _has_batch(access: Access, outputs: Sequence[Access]) -> bool:
+    return access.shape[:1] == (1,) and any(access.shape == each.shape for each in outputs)
 
 
 def _merge(dims: list[_Dim], kind: str, operands: int, shared: set[int]) -> list[_Dim]:
