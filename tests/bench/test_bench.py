@@ -129,6 +129,13 @@ def test_one_pause_does_not_set_a_slow_launchs_time():
     assert timer.time(lambda index: None, sets=2) == 4000
 
 
+@pytest.mark.parametrize(("once", "launches"), [(20, 800), (2500, 40)])
+def test_a_slow_kernel_on_a_small_tensor_is_not_run_on_every_set(once, launches):
+    timer = Timer(None)
+    timer.elapsed, timer.replayed = lambda start: once, lambda work, count, *_: count
+    assert timer.time(lambda index: None, sets=800) == launches
+
+
 @pytest.mark.gpu
 def test_bench_checks_and_times(tmp_path):
     path = tmp_path / "results.json"

@@ -49,6 +49,8 @@ def test_every_op_has_cases_and_the_manual_lists_real_ones():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_node_test_passes_or_is_refused_by_name(case):
+    if re.search("downsample_scales_.*_align_corners", case.name):
+        pytest.importorskip("onnx", "1.24", "before 1.24, it disagrees with ONNX Runtime")
     (x, *settings), expected = case.data_sets[0]
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     model.graph.name = "node"

@@ -31,6 +31,14 @@ def test_stocks_kernels_pass_their_arrays_through_the_workspace(machine):
     assert kernels_if_right(machine, "segmentation", (2, 5, 6, 16), overridden=False) == 4
 
 
+def test_a_workspace_of_vectors_has_room_for_every_lane():
+    case = bench.CASES["cityscapes"]
+    built = bench.built(bench.model_of(case), [*case.arrays], "sm_90", overridden=False)
+    assert "half2* __restrict__ T_softmax_exp" in built["source"]
+    # The exponentials, and a total for each pixel.
+    assert built["workspace_bytes"] == 8 * (19 + 1) * 512 * 1024 * 2
+
+
 @pytest.mark.parametrize(
     ("name", "shape"),
     [

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -14,7 +15,7 @@ def test_doctor_says_that_this_build_has_no_cuda():
     report = subprocess.run(command, capture_output=True, text=True).stdout
     assert "Relay, AutoTVM, Ansor" in report
     assert "built without CUDA" in report
-    assert "pip install torch" in report
+    assert ("pip install torch" in report) == (find_spec("torch") is None)
     assert ".[" not in report
 
 

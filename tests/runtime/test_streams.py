@@ -208,6 +208,21 @@ def test_a_first_call_can_be_captured_with_an_array_of_another_kind():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_capture_survives_the_memory_that_an_earlier_graph_left(kind):
+    x = on_gpu(random(LONG))
+    given = seen_by(kind, x)
+    with captured(kind, lambda: ts.softmax(given)):
+        flag = capture._owned[-1][0]
+    deadline = time.monotonic() + 10
+    while not flag.value and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert flag.value
+    with captured("torch", lambda: ts.softmax(x)) as (y, replay):
+        replay()
+        assert_right("softmax", {"x": random(LONG)}, read(y))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_graphs_memory_is_kept_while_it_lives_and_no_longer(kind):
     x = seen_by(kind, on_gpu(random(LONG)))
     out = ts.softmax(x)

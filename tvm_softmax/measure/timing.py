@@ -19,6 +19,8 @@ REPLAYS = 7
 _BUSY_REPLAYS = 4
 _GRAPH_MICROSECONDS = 2000
 _MOST_LAUNCHES = 1000
+# Work that takes this long on all the sets is too slow for the cache to matter, so takes fewer.
+_LONGEST_GRAPH_MICROSECONDS = 100_000
 # Beyond this a launch is timed alone: neither launch gaps nor the cache matter.
 _SLOW_MICROSECONDS = 3000
 
@@ -100,7 +102,8 @@ class Timer:
         if once > _SLOW_MICROSECONDS:
             return once
         rounds = max(min(math.ceil(_GRAPH_MICROSECONDS / once / sets), _MOST_LAUNCHES // sets), 1)
-        return self.replayed(lambda index: work(index % sets), rounds * sets, capture, replays)
+        count = min(rounds * sets, math.ceil(_LONGEST_GRAPH_MICROSECONDS / once))
+        return self.replayed(lambda index: work(index % sets), count, capture, replays)
 
     def replayed(
         self, work: Work, count: int, capture: Capture | None = None, replays: int = REPLAYS

@@ -37,7 +37,8 @@ class _Trace:
         self.module, self._size, self._launches = modules[-1], 0, list[Any]()
 
     def allocate(self, shape: Iterable[Any], dtype: str) -> list[int]:
-        start, bits = self._size, math.prod(map(int, shape)) * tvm.DataType(dtype).bits
+        start, element = self._size, tvm.DataType(dtype)
+        bits = math.prod(map(int, shape)) * element.bits * element.lanes
         self._size += ceil_div(bits, 8 * _ALIGNMENT) * _ALIGNMENT
         return [-1, start]
 
