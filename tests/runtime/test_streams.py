@@ -207,6 +207,16 @@ def test_a_first_call_can_be_captured_with_an_array_of_another_kind():
         assert_right("log_softmax", inputs, read(y))
 
 
+def test_a_capture_survives_an_array_that_is_freed_while_a_first_call_is_traced():
+    garbage = [tvm.runtime.tensor(np.zeros(1 << 20, "float32"), tvm.cuda())]
+    function = ts.rowwise(lambda x: (garbage.clear(), ts.ops.softmax(x))[1])
+    x = on_gpu(random((3, 79)))
+    with captured("torch", lambda: function(x)) as (y, replay):
+        replay()
+        assert_right("softmax", {"x": random((3, 79))}, read(y))
+    assert not garbage
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_capture_survives_the_memory_that_an_earlier_graph_left(kind):
     x = on_gpu(random(LONG))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -78,16 +79,17 @@ def _prepare(
     if all(layout.strides is None for layout in inputs.values()):
         raise TypeError(f"{' or '.join(names)} must be an array, not a number")
     first, kind = next((index, each[0]) for index, each in enumerate(fingerprints) if each[0])
-    with unforked:
+    index = _common_device(
+        [(n, at) for n, (_, at) in zip(shown, found, strict=True) if at is not None]
+    )
+    # Tracing sets off Python's collector, which may free anyone's arrays under a capture.
+    with unforked, nullcontext() if index == HOST else gpu.get(index).allocation_allowed():
         workload, results, is_tuple = definition.describe(inputs, options, outs)
         if not outs and not kind.has_strides:
             plain = [dense(each.shape, each.dtype) for each in results]
             workload, results, _ = definition.describe(inputs, options, plain)
         layouts = [*inputs.values(), *results]
         hazards = hazards_of(workload, names, layouts) if outs else []
-        index = _common_device(
-            [(n, at) for n, (_, at) in zip(shown, found, strict=True) if at is not None]
-        )
         program = binder(workload, gpu.default_device() if index == HOST else gpu.get(index).device)
     floats = program.workspace_bytes // ITEMSIZE["float32"]
     workspace = dense((floats,), "float32") if floats else None

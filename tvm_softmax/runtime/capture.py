@@ -33,7 +33,7 @@ def is_active(device: int, stream: int) -> bool:
 def result(kind: Kind, like: Any, layout: Layout, device: int, stream: int) -> Any:
     """An array of `like`'s kind for work on `stream` to fill."""
     if _owned and device != HOST:
-        _release_some(device, stream)
+        _release_some(device)
     if kind.has_graph_pools or not is_active(device, stream):
         return kind.empty(like, layout)
     with gpu.get(device).allocation_allowed():
@@ -45,7 +45,7 @@ def result(kind: Kind, like: Any, layout: Layout, device: int, stream: int) -> A
 def workspace(kind: Kind, like: Any, layout: Layout, device: int, stream: int) -> tuple[int, Any]:
     """A pointer for work on `stream`, and its owner, to hold until that work is queued."""
     if _owned:
-        _release_some(device, stream)
+        _release_some(device)
     if not is_active(device, stream):  # The framework's allocator orders its reuse on the stream.
         pointer, _, owner = probe(kind.empty(like, layout), "workspace")
         return pointer, owner
@@ -77,10 +77,8 @@ def _give_to_graph(stream: int, memory: Any) -> None:
     gpu.checked(cuda.cuGraphRetainUserObject(graph, handle, 1, move))
 
 
-def _release_some(device: int, stream: int) -> None:
+def _release_some(device: int) -> None:
     """Looks at two entries, which outpaces their making at a fixed cost for each call."""
-    if is_active(device, stream):
-        return  # Freeing waits for the device, which a capture may not survive.
     with suppress(IndexError):
         for _ in range(2):
             entry = _owned.popleft()

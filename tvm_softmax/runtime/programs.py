@@ -116,11 +116,12 @@ class BoundProgram:
     def run_on_gpu(self, index: int, values: Sequence[Any], stream: int) -> None:
         if index not in self._launchers:
             toolkit.require(self.program.arch)
-            early = self._overlaps
-            self._launchers[index] = [
-                (gpu.get(index).launcher(self.program.source, name, launch, waits=early), pick)
-                for name, launch, pick in self._kernels()
-            ]
+            card, early = gpu.get(index), self._overlaps
+            with card.allocation_allowed():  # Generating code may collect arrays under a capture.
+                self._launchers[index] = [
+                    (card.launcher(self.program.source, name, launch, waits=early), pick)
+                    for name, launch, pick in self._kernels()
+                ]
         arguments = self._arguments(values)
         for start, pick in self._launchers[index]:
             start(pick(arguments), stream)
