@@ -1,5 +1,7 @@
 """Both sides of the spatial rules that depend on more than the axis's length."""
 
+import re
+
 import numpy as np
 import pytest
 import reference
@@ -118,6 +120,43 @@ def test_a_norm_is_right_on_both_sides_of_its_own_thresholds(shape, last_like, f
             (plan.family, plan.threads, plan.packed, plan.repeat, plan.vector, plan.items > 2)
         )
     assert kinds[0] != kinds[1]
+
+
+ODD_NORMS = {
+    "pairs-of-positions": [
+        ((1, 256, 131), {"repeat": 2, "parts": 1}),
+        ((1, 257, 131), {"repeat": 1, "streamed": False}),
+    ],
+    "read-again": [
+        ((1, 384, 131), {"threads": 256, "streamed": False}),
+        ((1, 385, 131), {"threads": 512, "streamed": True, "parts": 1}),
+    ],
+    "too-long-to-read-again": [
+        ((1, 1024, 43), {"threads": 256, "streamed": True, "parts": 1}),
+        ((1, 1025, 67), {"streamed": False, "parts": 8}),
+    ],
+    "rows": [((9, 600), {"axis_threads": 64}), ((9, 601), {"axis_threads": 32, "threads": 128})],
+}
+
+
+@pytest.mark.parametrize("rule", ODD_NORMS)
+def test_both_sides_for_a_norm_of_odd_16_bit_sizes(rule):
+    function = ts.rowwise(lambda x, w: ts.ops.layer_norm(x, 1, weight=w))
+    for shape, wanted in ODD_NORMS[rule]:
+        x, weight = random(shape, F16), random(shape[1], F16, seed=1)
+        result, plan = run_planned(function, x, weight)
+        spread = weight.reshape(-1, *[1] * (x.ndim - 2))
+        assert reference.error_ratio(result, *reference.norm(x, 1, spread)) <= 1
+        assert {name: getattr(plan, name) for name in wanted} == wanted
+
+
+def test_the_positions_of_a_thread_share_one_load_of_a_weight():
+    kernel = ts.build("layer_norm", (12, 45, 9559), axis=1, dtype=F16, weight=(45,))
+    assert (kernel.plan.repeat, kernel.plan.items) == (4, 12)
+    assert re.findall(r"ushort (x|weight)_\w+\[(\d+)\];", kernel.source) == [
+        ("x", "48"),
+        ("weight", "12"),
+    ]
 
 
 @pytest.mark.parametrize(("classes", "streamed"), [(96, False), (97, True)])

@@ -31,6 +31,8 @@ class Place(NamedTuple):
     exists: Stage | None = None
     # Where elements repeat: (repeat, item) -> how many lanes there are before the next one.
     lanes_left: Stage | None = None
+    # Whether every repeat has the first one's elements, and exists only if that does.
+    is_shared: bool = False
 
 
 class Columns(NamedTuple):
@@ -115,6 +117,9 @@ def load(
     place = fragment.place(operand)
     if operand.role == "index":
         return Held(lambda repeat, item, lane: place.start(repeat, item) + lane * place.lane_stride)
+    if fragment.shape[0] > 1 and place.is_shared:
+        once = load(stages, replace(fragment, shape=(1, *fragment.shape[1:])), operand, absent)
+        return Held(lambda _, item, lane: once(0, item, lane))
     if fragment.shape[2] > 1 and place.lanes_left:
         return _load_repeated(stages, fragment, operand, absent)
     if (

@@ -7,8 +7,9 @@ from tvm import te
 from ..ops.compat import tirx
 from ..planner import plan as geometry
 from ..workload.sizes import product
+from ..workload.workload import Operand
 from . import intrinsics
-from .access import Fragment
+from .access import Fragment, Place
 from .intrinsics import Expr
 from .stages import Stage, Stages
 from .tile import Context, Tile
@@ -55,11 +56,33 @@ class SpatialTile(Tile):
     def has_row(self, repeat: Expr) -> Expr:
         return self._has_row(repeat) > 0
 
+    @property
+    def _has_late_loads(self) -> bool:
+        return any(each not in self.workload.early for each in self.workload.loaded)
+
+    def _is_on_axis(self, _: Expr, item: Expr) -> Expr:
+        inside, length = self.along_axis(item) < self.length, self.workload.length
+        if self.plan.streamed or self.parts > 1 or not isinstance(length, int):
+            return inside
+        # Relieved of the tests, the assembler stores one repeat before it loads the other, which
+        # costs a softmax up to 13%.
+        if self.plan.repeat <= 2 and self.workload.stored and not self._has_late_loads:
+            return inside
+        # It does not know the largest thread index, and runs out of predicates to test every item.
+        whole, rest = divmod(length, self.plan.axis_threads)
+        return te.any(item < whole, inside) if rest else inside
+
     def body(self) -> Fragment:
         plan = self.plan
+
+        def place(operand: Operand) -> Place:
+            found = self.place(operand, lambda _, item: self.along_axis(item), plan.vector)
+            # A weight's loads differ only in their predicates, which the compiler does not merge.
+            return found._replace(is_shared=operand.strides[-1] == 0)
+
         return Fragment(
             (plan.repeat, plan.items, plan.vector),
-            lambda repeat, item: te.all(self.has_row(repeat), self.along_axis(item) < self.length),
-            lambda operand: self.place(operand, lambda _, item: self.along_axis(item), plan.vector),
-            lambda _, item: self.along_axis(item) < self.length,
+            lambda repeat, item: te.all(self.has_row(repeat), self._is_on_axis(repeat, item)),
+            place,
+            self._is_on_axis,
         )

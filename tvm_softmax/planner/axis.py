@@ -75,17 +75,22 @@ def rows(problem: Problem) -> Plan:
     # Four loads in flight for each thread keep memory busy; narrow loads need more.
     wanted = max(min(problem.elements_in(DATA_REGISTERS) // vector, max(4, 16 // vector)), 1)
     # Combining a heavy row's results over more than two warps would cost more than that gains.
-    if problem.computes_long and not (problem.is_heavy and vectors > 4 * WARP) and vector > 1:
+    is_wide = problem.is_heavy and vectors > 4 * WARP
+    # So would twice the threads on an odd 16-bit row, as each pays for putting its sums in order.
+    is_odd = problem.itemsize == 2 and drifts(workload, Plan("rows", BLOCK, vector, 1, BLOCK))
+    is_odd &= problem.computes_long
+    if problem.computes_long and not (is_wide or is_odd) and vector > 1:
         wanted = min(wanted, max(2, 16 // vector))
     along = min(ceil_power_of_two(ceil_div(vectors, wanted)), BLOCK)
     # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
     along = max(along, min(ceil_power_of_two(vectors), 8))
     items = ceil_div(vectors, along)
-    if items == 3 and along > 8 and pads_freely(workload) and not problem.plain:
+    if items == 3 and along > 8 and pads_freely(workload) and not (problem.plain or is_odd):
         items = 4  # An item that holds nothing moves nothing, and halves the number of kernels.
     repeat = 2 if items == 1 else 1
     # A heavy row's barriers should hold up no other row.
-    threads = (along if along > WARP else BLOCK) if problem.is_heavy else max(along, SMALL_BLOCK)
+    shared = SMALL_BLOCK if is_odd else BLOCK
+    threads = (along if along > WARP else shared) if problem.is_heavy else max(along, SMALL_BLOCK)
     plan = Plan("rows", threads, vector, items, along, repeat=repeat)
     return (None if problem.unbounded else _held_rows(problem, plan)) or _streamed_rows(
         problem, plan

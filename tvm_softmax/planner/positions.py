@@ -26,6 +26,8 @@ from .tiles import TILE_BYTES, tile_of
 _DATA_REGISTERS_OF_A_LONE_THREAD, _DATA_REGISTERS_OF_NARROW_LOADS = 80, 40
 _DATA_REGISTERS_OF_A_NARROW_SLICE, _DATA_REGISTERS_OF_A_HEAVY_TILE = 12, 48
 _STREAMING_WARPS = SMALL_BLOCK // WARP
+# Past this axis, the tiles of all resident blocks outgrow the L2 cache.
+_LONGEST_CACHED = 1024
 
 
 def spatial(problem: Problem) -> Plan:
@@ -35,11 +37,40 @@ def spatial(problem: Problem) -> Plan:
         or _heavy_tile(problem)
         or wide_pairs(problem)
         or _in_one_block(problem)
+        or _odd_norm_tile(problem)
     )
     if plan and not problem.unbounded:
         return plan
     tiles = [] if problem.unbounded or not problem.workload.keeps_elements else shared(problem)
-    return next((held for held in tiles if held), None) or streamed_positions(problem)
+    if held := next((held for held in tiles if held), None):
+        return _read_again(problem, held) or held
+    return streamed_positions(problem)
+
+
+def _is_odd_norm(problem: Problem) -> bool:
+    """Whether 16-bit elements come singly, and each waits for a weight or for a variance."""
+    is_odd = (problem.itemsize, widest_vector(problem.workload)) == (2, 1) and not problem.is_narrow
+    is_slow = problem.is_heavy or problem.computes_long
+    return is_odd and is_slow and problem.workload.keeps_elements
+
+
+def _odd_norm_tile(problem: Problem) -> Plan | None:
+    """Two positions in a thread share a weight's load, which makes up for the narrow tile."""
+    tile = tile_of(problem, 1, LINE_BYTES)
+    fits = tile.elements <= problem.elements_in(DATA_REGISTERS)
+    return tile if fits and _is_odd_norm(problem) else None
+
+
+def _read_again(problem: Problem, held: Plan) -> Plan | None:
+    """A large cluster of small loads spends its time on combining a heavy row's results. One block
+    that reads the row twice, mostly from the cache, takes as little as half as long."""
+    is_thin = problem.itemsize == 2 and held.vector <= 2 and not problem.is_narrow
+    if not (problem.is_heavy and is_thin and held.parts > 2) or problem.length > _LONGEST_CACHED:
+        return None
+    # Larger blocks keep fewer tiles in the cache at once. Few positions need few tiles anyway.
+    threads = BLOCK if problem.guess(problem.workload.inner) <= 2 * WARP else 2 * BLOCK
+    plan = Plan("spatial", threads, held.vector, 8, threads // WARP, WARP, streamed=True)
+    return None if problem.underfills(plan) else plan
 
 
 def _narrow_slice(problem: Problem) -> Plan | None:
@@ -80,7 +111,7 @@ def _heavy_tile(problem: Problem) -> Plan | None:
     if problem.guess(workload.inner) <= 2 * WARP:
         return None
     if widest_vector(workload) == 1:
-        return _in_one_block(problem) or _odd_heavy_tile(problem)
+        return _in_one_block(problem) or _odd_norm_tile(problem) or _odd_heavy_tile(problem)
     vector = 2
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE) // 2
     along = ceil_power_of_two(ceil_div(problem.length, max(items, 1)))
@@ -102,7 +133,7 @@ def _odd_heavy_tile(problem: Problem) -> Plan | None:
     quickly than a cluster does."""
     items = problem.elements_in(_DATA_REGISTERS_OF_A_HEAVY_TILE)
     along = ceil_power_of_two(ceil_div(problem.length, items))
-    if along * WARP > 2 * BLOCK:
+    if along * WARP > (BLOCK if _is_odd_norm(problem) else 2 * BLOCK):
         return None
     threads = max(along * WARP, BLOCK)
     return Plan("spatial", threads, 1, max(ceil_div(problem.length, along), 1), along, WARP)
