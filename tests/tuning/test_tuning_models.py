@@ -1,22 +1,28 @@
 """Every kernel of ours in a model is a task, and `compile` uses its records."""
 
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
+import tvm
 from tvm import relax
 
 from tvm_softmax.cli import main
-from tvm_softmax.cuda import gpu
+from tvm_softmax.codegen.lowering import compiling_with, cuda_target
+from tvm_softmax.cuda import gpu, toolkit
 from tvm_softmax.measure.arrays import Arrays
 from tvm_softmax.measure.machines import process_machine
 from tvm_softmax.planner import choose, logs
 from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.relax import from_onnx, pipeline
+from tvm_softmax.relax.export import cuda_source
 from tvm_softmax.relax.workloads import workloads_of, workloads_of_onnx
 from tvm_softmax.runtime.programs import bind
-from tvm_softmax.tuning import metaschedule
+from tvm_softmax.tuning import metaschedule, model_form
+from tvm_softmax.tuning.runner import program_of
 from tvm_softmax.tuning.task import Log
 
 MODEL = """<ir_version: 9, opset_import: ["" : 18]>
@@ -45,6 +51,33 @@ def test_compile_uses_what_tune_found_for_each_kernel(tmp_path, monkeypatch, cap
     assert sorted(line.partition(": ")[2] for line in changes) == sorted(wanted)
 
 
+@pytest.mark.parametrize("shape", [(8, 96), (2, 50_257), (1, 1_100_000)], ids=str)
+def test_a_models_candidate_is_the_kernel_that_the_model_runs(shape, tmp_path):
+    text = f'<ir_version: 9, opset_import: ["" : 18]> g (float{[*shape]} x) => (float[?,?] y)'
+    onnx.save(onnx.parser.parse_model(text + "{ y = Softmax(x) }"), tmp_path / "m.onnx")
+    module = from_onnx(tmp_path / "m.onnx")
+    machine = process_machine(emulate=not gpu.count())
+    (workload,), arch = workloads_of(module), machine.device.arch
+    plan = choose(workload, machine.device)
+    source = model_form.source_of(workload, plan, arch)
+
+    def heads(text):
+        found = re.findall(r"__global__ void (.*?) \w+\((.*)\) \{", text)
+        return sorted((bounds, names.count("__restrict__")) for bounds, names in found)
+
+    with compiling_with(lambda _: b"only the source is wanted"):
+        built = tvm.compile(module, cuda_target(arch), relax_pipeline=pipeline(arch))
+    assert heads(source) == heads(cuda_source(built.mod)) != []
+
+    program = program_of(workload, {"plan": vars(plan), "source": source, "in_model": True}, arch)
+    assert program.program.options == toolkit.TVM_OPTIONS
+    with ExitStack() as owner:
+        arrays = Arrays(machine, workload, owner)
+        arrays.poison_output()
+        machine.run(program, arrays.values(0))
+        assert arrays.fault() is None
+
+
 def test_a_softmax_before_an_argmax_is_tuned_and_built_only_if_kept(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text = MODEL.replace("Tanh(r)", "Softmax<axis=0>(r)").replace(
@@ -58,6 +91,7 @@ def test_a_softmax_before_an_argmax_is_tuned_and_built_only_if_kept(tmp_path, mo
         assert main(["compile", "m.onnx", "-o", "m.so", *options]) == 0
         dropped = [line for line in capsys.readouterr().out.splitlines() if "Dropped" in line]
         assert [line.split()[-1] for line in dropped] == ["Softmax(t)"] * (not options)
+        assert jobs[-1].in_model
         nodes = (node for each in jobs[-1].workloads.values() for node in each.graph.nodes)
         assert any("exp" in node.op for node in nodes) == bool(options)
 

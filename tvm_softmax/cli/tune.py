@@ -73,11 +73,15 @@ def tracker_from(arguments: argparse.Namespace) -> Tracker | None:
     return Tracker(found[1], int(found[2]), arguments.key.strip())
 
 
+def _is_model(arguments: argparse.Namespace) -> bool:
+    return Path(arguments.file or "").suffix.lower() == ".onnx"
+
+
 def _workloads(arguments: argparse.Namespace, tuner: str) -> tuple[dict[str, Workload], Any]:
     """The workloads, or for a Relay model none and its tasks."""
     words = words_from(arguments)
     path = Path(arguments.file or "").expanduser()
-    is_model = path.suffix.lower() == ".onnx"
+    is_model = _is_model(arguments)
     if (arguments.input_shape or arguments.softmax_axis or arguments.keep_softmax) and not is_model:
         raise ValueError("--input-shape, --softmax-axis and --keep-softmax are for a model, *.onnx")
     if arguments.file is None:
@@ -135,6 +139,7 @@ def _job(arguments: argparse.Namespace) -> tuple[Job, Any]:
         arguments.emulate,
         arguments.timeout,
         progress=not arguments.quiet,
+        in_model=_is_model(arguments),
     )
     return job, tasks
 

@@ -77,6 +77,7 @@ def flat_function(
     cases: Sequence[Case],
     index_dtype: str,
     made: list[Any] | None = None,
+    in_model: bool = False,
 ) -> tirx.PrimFunc:
     """A function of bare pointers, scalars and sizes, each named as in the workload.
 
@@ -91,7 +92,9 @@ def flat_function(
     operands[WORKSPACE] = tirx.decl_buffer((1,), workspace_dtype(workload), WORKSPACE)
     sizes = {name: tirx.Var(name, index_dtype) for name in workload.symbols}
     parameters = [*operands.values(), *sizes.values()]
-    function = prim_func(workload, cases, parameters, operands, sizes, schedules=made)
+    function = prim_func(
+        workload, cases, parameters, operands, sizes, schedules=made, in_model=in_model
+    )
     return function.with_attr("global_symbol", workload.name)
 
 

@@ -33,6 +33,8 @@ class Program:
     cases: tuple[Case, ...]
     index_dtype: str
     arch: str
+    # For NVRTC.
+    options: tuple[str, ...] = ()
 
     @property
     def source(self) -> str:
@@ -117,9 +119,10 @@ class BoundProgram:
         if index not in self._launchers:
             toolkit.require(self.program.arch)
             card, early = gpu.get(index), self._overlaps
+            program = self.program
             with card.allocation_allowed():  # Generating code may collect arrays under a capture.
                 self._launchers[index] = [
-                    (card.launcher(self.program.source, name, launch, waits=early), pick)
+                    (card.launcher(program.source, name, launch, program.options, early), pick)
                     for name, launch, pick in self._kernels()
                 ]
         arguments = self._arguments(values)

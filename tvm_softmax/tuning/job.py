@@ -39,6 +39,8 @@ class Job:
     # The seconds that one candidate may take to run.
     timeout: float = 60.0
     progress: bool = False
+    # The workloads are a Relax model's kernels, and are timed in the form that they have there.
+    in_model: bool = False
 
 
 @dataclass(frozen=True)

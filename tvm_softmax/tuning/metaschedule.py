@@ -26,13 +26,21 @@ from .worker import CallError, Worker, preload, without_torch
 _MOST_COMPILERS, _COMPILE_SECONDS = 16, 120
 
 
-def _source_of(workload: Workload, plan: Plan, arch: str, machine: str | None) -> str:
-    """The source that the eager functions would run. Its code for `machine` goes in the cache."""
-    source = programs.bind(workload, plan, arch).program.source
+def _source_of(
+    workload: Workload, plan: Plan, arch: str, machine: str | None, in_model: bool = False
+) -> str:
+    """The source that the eager functions or a model would run. Its code for `machine` goes in the
+    cache."""
+    if in_model:
+        from .model_form import source_of
+
+        source = source_of(workload, plan, arch)
+    else:
+        source = programs.bind(workload, plan, arch).program.source
     if machine == logs.EMULATOR:
         compiler.shared_library(source, settings.checked)
     elif machine:
-        toolkit.cubin(source, arch)
+        toolkit.cubin(source, arch, toolkit.TVM_OPTIONS * in_model)
     return source
 
 
@@ -46,7 +54,7 @@ class Compilers:
             owner.callback(worker.close)
             self._idle.put(worker)
 
-    def source(self, workload: Workload, plan: Plan, *where: str | None) -> str:
+    def source(self, workload: Workload, plan: Plan, *where: Any) -> str:
         return self.call(_source_of, workload, plan, *where)
 
     def call(self, function: Any, *arguments: Any) -> Any:
@@ -76,14 +84,15 @@ class _Task:
             and (trial.arch, trial.card) == (runners.arch, runners.card)
             and not verify(workload, device, trial.plan)
         ]
-        where = device.arch, None if job.tracker else runners.arch
+        self._in_model = job.in_model
+        where = device.arch, None if job.tracker else runners.arch, job.in_model
         self._source = cache(lambda plan: compilers.source(workload, plan, *where))
 
     def __iter__(self) -> Iterator[Plan]:
         return iter(self._search)
 
     def compile(self, plan: Plan) -> Json:
-        return {"plan": vars(plan), "source": self._source(plan)}
+        return {"plan": vars(plan), "source": self._source(plan), "in_model": self._in_model}
 
     def conclude(self, remeasured: list[Any]) -> Trial:
         winner = loop.winner_of(remeasured, self.default)

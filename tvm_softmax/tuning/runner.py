@@ -1,7 +1,8 @@
 """The runner of every tuner: it checks each candidate, then times it cold. It never imports TVM.
 
 Requests and answers are JSON, as they may pass between hosts. A candidate is a "source" with
-either the "plan" that it was generated from, or its "launches".
+either the "plan" that it was generated from, or its "launches". With "in_model", a plan's source is
+compiled and launched as TVM does it.
 """
 
 from __future__ import annotations
@@ -11,11 +12,13 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
+from ..cuda.toolkit import TVM_OPTIONS
 from ..measure.arrays import Arrays
 from ..measure.byte_kernels import SOURCE
 from ..measure.machines import Launches, process_machine
 from ..planner.logs import plan_from
-from ..runtime.programs import Program, bind
+from ..planner.plan import Case, index_dtype
+from ..runtime.programs import BoundProgram, Program, bind
 from ..support.errors import DeviceError
 from ..support.version import __version__
 from ..workload import serial
@@ -57,7 +60,11 @@ def _describe(emulate: bool) -> Json:
 def program_of(workload: Workload, candidate: Json, arch: str) -> Any:
     if "launches" in candidate:
         return Launches(**candidate)
-    program = bind(workload, plan_from(candidate["plan"]), arch)
+    plan = plan_from(candidate["plan"])
+    if candidate.get("in_model"):
+        facts = workload, (Case(plan),), index_dtype(workload), arch, TVM_OPTIONS
+        return BoundProgram(_Generated(*facts, candidate["source"]), {}).alone()
+    program = bind(workload, plan, arch)
     program.program = _Generated(**vars(program.program), source=candidate["source"])
     return program
 

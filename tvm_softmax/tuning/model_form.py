@@ -1,0 +1,17 @@
+"""A plan's source as a compiled model has it, which can differ in speed from the eager functions'.
+
+Its sizes are compiled in, and TVM's own lowering marks every pointer `__restrict__`.
+"""
+
+from __future__ import annotations
+
+from ..codegen.lowering import compiling_with, cuda_target, flat_function, tirx
+from ..planner.plan import Case, Plan, index_dtype
+from ..workload.workload import Workload
+
+
+def source_of(workload: Workload, plan: Plan, arch: str) -> str:
+    function = flat_function(workload, [Case(plan)], index_dtype(workload), in_model=True)
+    with compiling_with(lambda _: b"only the source is wanted"):
+        (kernels,) = tirx.build(function, cuda_target(arch)).imports
+    return str(kernels.inspect_source("cuda"))
