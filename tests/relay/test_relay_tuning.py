@@ -35,8 +35,6 @@ from tvm_softmax.workload.layouts import dense
 
 LOGS = Path(__file__).parents[2] / "tuning_logs"
 SMALL = DenseCall("softmax", (2, 5, 6, 16), (1,), "float32")
-# An Ansor log has a record in force only where one beat the default.
-RECORDED = [("autotvm", name) for name in ("segmentation", "cityscapes", "ade20k", "attention-512")]
 WITH_ANSOR = {"relay.backend.use_auto_scheduler": True}
 
 pytestmark = pytest.mark.usefixtures("overridden")
@@ -90,7 +88,15 @@ APPLIES = {"autotvm": autotvm_applies, "ansor": ansor_applies}
 @pytest.mark.parametrize("tuner", APPLIES)
 @pytest.mark.parametrize("name", REFERENCE)
 def test_the_shipped_logs_apply(tuner, name):
-    assert APPLIES[tuner](LOGS / f"{tuner}.json", problem_of(name)) or (tuner, name) not in RECORDED
+    # An Ansor log has a record in force only where one beat the default.
+    assert APPLIES[tuner](LOGS / f"{tuner}.json", problem_of(name)) or tuner == "ansor"
+
+
+@pytest.mark.parametrize("tuner", APPLIES)
+def test_the_shipped_logs_have_trials_of_every_workload(tuner):
+    records = [*map(json.loads, records_in(LOGS / f"{tuner}.json"))]
+    tasks = {str(each["input"][2] if tuner == "autotvm" else each["i"][0][0]) for each in records}
+    assert len(tasks) == len(REFERENCE)
 
 
 def head():
