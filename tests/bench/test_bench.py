@@ -69,7 +69,8 @@ def test_results_survive_saving(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("workloads", 47), ("heads", 16), ("sweep", 157), ("relay", 38)]
+    ("name", "rows"),
+    [("workloads", 47), ("heads", 16), ("rowwise-sweep", 40), ("sweep", 157), ("relay", 38)],
 )
 def test_stored_results_open_whole(name, rows, tmp_path):
     path = Path(__file__).parents[2] / f"docs/results/{name}.json"
