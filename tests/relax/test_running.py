@@ -113,6 +113,7 @@ def test_a_resize_passes_its_check(dtype, scales, method, tmp_path):
     assert cli.main(["compile", "--check", str(tmp_path / "m.onnx")]) == 0
 
 
+@pytest.mark.thorough
 def test_every_kernel_is_compared_where_two_sizes_are_open(tmp_path, capsys):
     # From one run to the next, TVM gives these equal functions other names.
     steps = (f"m{i} = ReduceMean<axes=[2,3]>(p{i}) p{i + 1} = Add(p{i}, m{i})" for i in range(6))
