@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from tvm_softmax.cli import main
-from tvm_softmax.codegen.lowering import compiling_with, cuda_target
+from tvm_softmax.codegen.lowering import cuda_target, source_only
 from tvm_softmax.cuda import gpu, toolkit
 from tvm_softmax.measure.arrays import Arrays
 from tvm_softmax.measure.machines import process_machine
@@ -65,7 +65,7 @@ def test_a_models_candidate_is_the_kernel_that_the_model_runs(shape, tmp_path):
         found = re.findall(r"__global__ void (.*?) \w+\((.*)\) \{", text)
         return sorted((bounds, names.count("__restrict__")) for bounds, names in found)
 
-    with compiling_with(lambda _: b"only the source is wanted"):
+    with source_only():
         built = tvm.compile(module, cuda_target(arch), relax_pipeline=pipeline(arch))
     assert heads(source) == heads(cuda_source(built.mod)) != []
 

@@ -89,9 +89,7 @@ class CellTile(Tile):
 
 def _outermost(workload: Workload, shared: list[Expression]) -> list[Expression]:
     """Those that a row's own work uses. A weight that is loaded late is not there to share yet."""
-    late = {
-        n for n, o in enumerate(workload.inputs) if o in workload.loaded and o not in workload.early
-    }
+    late = {n for n, o in enumerate(workload.inputs) if o in workload.late}
     ready: set[Expression] = set()
     for node in shared:
         is_late = node.op == "load" and node.value in late

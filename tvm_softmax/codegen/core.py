@@ -144,7 +144,6 @@ def write_rows(tile: Tile, known: Known) -> None:
 
 def write_elements(tile: Tile, loaded: Sequence[Loaded], known: Known, kept: bool = False) -> None:
     """`kept` says that `known` also holds the results of the block's own part of each row."""
-    late = [operand for operand in tile.workload.loaded if operand not in tile.workload.early]
     for fragment, inputs, shared in loaded:
-        whole = Loaded(fragment, {**inputs, **_load(tile, fragment, late)}, shared)
+        whole = Loaded(fragment, {**inputs, **_load(tile, fragment, tile.workload.late)}, shared)
         _write(tile, whole, known, "elements", kept)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..ops.compat import require_current
@@ -57,6 +57,11 @@ def compiling_with(compile_source: Callable[[str], bytes]) -> Iterator[None]:
             tvm_ffi.register_global_func(_COMPILE_CALLBACK, stock, override=True)
 
 
+def source_only() -> AbstractContextManager[None]:
+    """This thread's builds generate CUDA, and compile none of it."""
+    return compiling_with(lambda _: b"only the source is wanted")
+
+
 def _lower(function: tirx.PrimFunc, target: tvm.target.Target) -> tuple[Any, Any]:
     """The host and device modules. `tvm.compile` would mark every pointer `__restrict__`, which is
     false where the output is an input."""
@@ -100,7 +105,7 @@ def flat_function(
 
 def cuda_source(function: tirx.PrimFunc, arch: str) -> str:
     _, devices = _lower(function, cuda_target(arch))
-    with compiling_with(lambda _: b"only the source is wanted"):
+    with source_only():
         modules = [codegen_build(kernels, where) for where, kernels in devices.items()]
     return "".join(module.inspect_source("cuda") for module in modules)
 

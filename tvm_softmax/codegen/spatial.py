@@ -56,17 +56,13 @@ class SpatialTile(Tile):
     def has_row(self, repeat: Expr) -> Expr:
         return self._has_row(repeat) > 0
 
-    @property
-    def _has_late_loads(self) -> bool:
-        return any(each not in self.workload.early for each in self.workload.loaded)
-
     def _is_on_axis(self, _: Expr, item: Expr) -> Expr:
         inside, length = self.along_axis(item) < self.length, self.workload.length
         if self.plan.streamed or self.parts > 1 or not isinstance(length, int):
             return inside
         # Relieved of the tests, the assembler stores one repeat before it loads the other, which
         # costs a softmax up to 13%.
-        if self.plan.repeat <= 2 and self.workload.stored and not self._has_late_loads:
+        if self.plan.repeat <= 2 and self.workload.stored and not self.workload.late:
             return inside
         # It does not know the largest thread index, and runs out of predicates to test every item.
         whole, rest = divmod(length, self.plan.axis_threads)

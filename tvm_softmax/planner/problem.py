@@ -79,8 +79,7 @@ class Problem:
         few, so that its block soon makes room for one that loads."""
         workload = self.workload
         calls = any(node.varies and node.op in _SLOW_FUNCTIONS for node in workload.graph.nodes)
-        weighted = any(each not in workload.early for each in workload.loaded)
-        return bool(workload.stored) and (calls or weighted)
+        return bool(workload.stored and (calls or workload.late))
 
     @property
     def is_narrow(self) -> bool:

@@ -13,7 +13,7 @@ from tvm import relax, tirx
 from tvm.relax import vm_build
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
-from ..codegen.lowering import compiling_with
+from ..codegen.lowering import source_only
 from ..cuda import emulator
 from ..planner.plan import Launch
 from .rule import SCHEDULE
@@ -61,7 +61,7 @@ class EmulatedModel:
         )
         lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
         host, devices = split_host_device_mods(lower(tirx.transform.BindTarget(target)(kernels)))
-        with compiling_with(lambda _: b"only the source is wanted"):
+        with source_only():
             built = [codegen_build(finish_device()(each), where) for where, each in devices.items()]
         self.source = "".join(each.inspect_source("cuda") for each in built)
         # Those of the latest call, by kernel.

@@ -5,13 +5,13 @@ Its sizes are compiled in, and TVM's own lowering marks every pointer `__restric
 
 from __future__ import annotations
 
-from ..codegen.lowering import compiling_with, cuda_target, flat_function, tirx
+from ..codegen.lowering import cuda_target, flat_function, source_only, tirx
 from ..planner.plan import Case, Plan, index_dtype
 from ..workload.workload import Workload
 
 
 def source_of(workload: Workload, plan: Plan, arch: str) -> str:
     function = flat_function(workload, [Case(plan)], index_dtype(workload), in_model=True)
-    with compiling_with(lambda _: b"only the source is wanted"):
+    with source_only():
         (kernels,) = tirx.build(function, cuda_target(arch)).imports
     return str(kernels.inspect_source("cuda"))

@@ -98,6 +98,11 @@ class Workload:
         ]
 
     @cached_property
+    def late(self) -> list[Operand]:
+        """The rest of `loaded`."""
+        return [each for each in self.loaded if each not in self.early]
+
+    @cached_property
     def lead(self) -> Operand:
         """The input that moves along most dimensions. Where all are gathered, a stand-in."""
         stand_in = Operand("", "float32", dense_strides(self.extents))

@@ -7,9 +7,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ...workload.layouts import LARGEST_TENSOR
 from .values import numbers
-
-_LARGEST_SIZE = 1 << 40
 
 
 def _is_size(value: Any) -> bool:
@@ -30,6 +29,6 @@ def rounded_down(value: Any) -> Any:
         return value
     analyzer = tvm.sym.Analyzer()
     for size in tirx.analysis.undefined_vars(value):
-        analyzer.bind(size, tvm.ir.Range(*(tirx.const(n, "int64") for n in (1, _LARGEST_SIZE))))
+        analyzer.bind(size, tvm.ir.Range(*(tirx.const(n, "int64") for n in (1, LARGEST_TENSOR))))
     is_positive = analyzer.can_prove(value.a >= 0) and analyzer.can_prove(value.b > 0)
     return tirx.floordiv(value.a, value.b) if is_positive else value
