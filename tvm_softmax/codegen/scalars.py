@@ -61,7 +61,7 @@ _ROUNDED = {
     "float16": "__half2float(__float2half_rn({0}))",
     "bfloat16": "__bfloat162float(__float2bfloat16_rn({0}))",
 }
-_ANY_TYPE = {"select": "{0} ? {1} : {2}", "isnan": "{0} != {0}", "cast": "{0}"}
+_ANY_TYPE = {"select": "{0} ? {1} : {2}", "isnan": "ts_is_nan({0})", "cast": "{0}"}
 
 
 def _helper(name: str, parameters: str, instruction: str, since: int, exact: str) -> str:
@@ -85,6 +85,18 @@ _HELPERS = {f"ts_{kind}_nan": _nan_wins(kind) for kind in ("max", "min")} | {
     f"ts_{op}": _helper(f"ts_{op}", "float x", f"{op}.approx.ftz", 0, f"__flush_to_zero({exact})")
     for op, exact in (("ex2", "exp2f(x)"), ("lg2", "log2f(x)"), ("rcp", "1.0f / x"))
 }
+# With a model's fast math, the assembler would not join this test to the next. That costs a tenth
+# of an argmax whose elements are computed.
+_HELPERS["ts_is_nan"] = """\
+template <class T> __forceinline__ __device__ bool ts_is_nan(T x) { return x != x; }
+#if __CUDA_FTZ
+__forceinline__ __device__ bool ts_is_nan(float x) {
+  int is;
+  asm("{.reg .pred p; setp.nan.f32 p, %1, %1; selp.u32 %0, 1, 0, p;}" : "=r"(is) : "f"(x));
+  return is;
+}
+#endif
+"""
 
 
 def _literal(value: Any, dtype: str) -> str:
