@@ -155,10 +155,10 @@ def softmaxes() -> Iterator[tuple[str, Any, list[Any]]]:
     for case in map(REFERENCE.__getitem__, INSIDE):
         dtype = case.dtype.removesuffix("32")
         body = f"y = Softmax<axis={case.axis[0]}>(x)"
-        for batch, sizes in ("static", case.shape), ("symbolic", ("n", *case.shape[1:])):
+        for suffix, sizes in ("", case.shape), ("-symbolic", ("n", *case.shape[1:])):
             tensor = cases.tensor(sizes, dtype)
             model = cases.model(f"({tensor} x) => ({tensor} y)", body)
-            yield f"{case.name}.{batch}", imported(model), []
+            yield f"softmax-{case.name}{suffix}", imported(model), []
 
 
 def write(folder: Path, models: Iterator[tuple[str, Any, list[Any]]]) -> None:

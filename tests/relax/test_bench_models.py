@@ -1,5 +1,7 @@
 """What `python -m tvm_softmax.bench models` does, short of timing."""
 
+from contextlib import ExitStack
+
 import model_cases as cases
 import numpy as np
 import onnx
@@ -8,7 +10,9 @@ import tvm
 from tvm import relax
 
 import tvm_softmax as ts
-from tvm_softmax.bench import models
+from tvm_softmax.bench import model_kernels, models
+from tvm_softmax.measure.arrays import Arrays
+from tvm_softmax.measure.machines import EmulatedMachine
 
 
 @pytest.mark.parametrize("variant", ["stock", "ours"])
@@ -32,3 +36,24 @@ def test_the_calls_of_a_run_can_be_made_again_and_products_are_told_apart(varian
 
 def test_the_error_of_classes_is_the_share_that_differ():
     assert models.error_of(np.array([0, 1, 2, 18]), np.array([0, 1, 2, 3])) == 0.25
+
+
+def test_a_models_kernel_is_called_again_on_a_benchmarks_arrays(tmp_path):
+    modules = []
+    for batch in (3, "n"):
+        onnx.save(cases.language_head((batch, 8), vocabulary=40), tmp_path / "model.onnx")
+        modules.append(ts.relax.from_onnx(tmp_path / "model.onnx"))
+    static = model_kernels.survey(modules[0], tmp_path / "model.so", "sm_90")
+    symbolic = model_kernels.survey(modules[1], tmp_path / "model-symbolic.so", "sm_90")
+    assert (static.inputs, symbolic.inputs) == ([([3, 8], "float32")], [])
+    with ExitStack() as owner:
+        arrays = Arrays(EmulatedMachine(), static.kernels["log_softmax"].workload, owner)
+        for module, built in zip(modules, (static, symbolic), strict=True):
+            fused = tvm.transform.Sequential([ts.relax.Legalize(), ts.relax.Fuse()])(module)
+            machine = relax.VirtualMachine(tvm.compile(fused, "llvm"), tvm.cpu())
+            calls = dict(models.calls_of(machine, [tvm.runtime.tensor(np.zeros((3, 8), "f"))]))
+            ((name, kernel),) = built.kernels.items()
+            arrays.poison_output()
+            assert arrays.fault()
+            model_kernels.on_arrays(kernel, calls[name], arrays, 0, gpu=None)()
+            assert arrays.fault() is None

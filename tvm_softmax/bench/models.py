@@ -1,15 +1,14 @@
-"""Whole models with stock TVM's pipeline and with ours, and one softmax inside a model.
+"""Whole models with stock TVM's pipeline and with ours, and our kernels inside them.
 
-A model is NAME.onnx or a Relax module in NAME.json, with its inputs and then its right result in
-NAME.npz. One named WORKLOAD.static or WORKLOAD.symbolic holds that workload's softmax, and needs no
-data.
+A model is NAME.onnx or a Relax module in NAME.json. NAME-symbolic is the same with open sizes.
+To be timed whole, a model needs its inputs and then its right result in NAME.npz.
 """
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +20,10 @@ from ..measure.timing import Timer
 from ..relax import from_onnx, pipeline
 from ..relax.export import export
 from ..relax.onnx.importing import load
-from ..runtime.calls import planned
 from ..tuning.job import markdown_table
-from . import peers
-from .buffers import gpu_buffers
-from .cases import REFERENCE
-from .run import in_parallel, time_program
+from . import model_kernels
+from .model_kernels import Built, calls_of
+from .run import in_parallel
 
 # A fused function is named after its members.
 _PRODUCT = re.compile(r"conv\dd|matmul")
@@ -48,24 +45,16 @@ def _module(model: Path, variant: str) -> Any:
     return frontend.from_onnx(load(model)[0]) if variant == "stock" else from_onnx(model)
 
 
-def build(model: Path, variant: str, arch: str) -> None:
-    target = cuda_target(arch)
+def _library(model: Path, variant: str) -> Path:
+    return model.with_suffix(f".{variant}.so")
+
+
+def build(model: Path, variant: str, arch: str) -> Any:
+    """Writes the model's library, and gives its module."""
+    target, module = cuda_target(arch), _module(model, variant)
     passes = tvm.relax.get_default_pipeline if variant == "stock" else pipeline
-    export(_module(model, variant), target, passes(target), model.with_suffix(f".{variant}.so"))
-
-
-def calls_of(machine: Any, inputs: Sequence[Any]) -> list[tuple[str, Callable[[], object]]]:
-    """Runs the model, and gives each call of a compiled function, which can be made again."""
-    calls: list[tuple[str, Callable[[], object]]] = []
-
-    def note(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
-        if before and not name.startswith(("vm.builtin.", "shape_func")):
-            calls.append((name, partial(function, *arguments)))
-        return int(tvm.relax.VMInstrumentReturnKind.NO_OP)
-
-    machine.set_instrument(note)
-    machine["main"](*inputs)
-    return calls
+    export(module, target, passes(target), _library(model, variant))
+    return module
 
 
 def error_of(result: Any, expected: Any) -> float:
@@ -103,7 +92,7 @@ def _report(timer: Timer, whole: Sequence[Path]) -> None:
     for data in whole:
         *arrays, expected = np.load(data).values()
         stock, ours = (
-            _measure(timer, data.with_suffix(f".{variant}.so"), arrays, expected)
+            _measure(timer, _library(data, variant), arrays, expected)
             for variant in ("stock", "ours")
         )
         name, shape = data.stem, "x".join(map(str, arrays[0].shape))
@@ -114,27 +103,18 @@ def _report(timer: Timer, whole: Sequence[Path]) -> None:
     print(*map(markdown_table, (totals, rest, slowest)), "", sep="\n\n", flush=True)
 
 
-def _time_inside(timer: Timer, folder: Path, name: str) -> list[str]:
-    case = REFERENCE[name]
-    with gpu_buffers(timer, case) as buffers:
-        # A model's launches do not overlap.
-        alone = planned(case.workload, timer.gpu.device).alone()
-        times = [time_program(buffers, alone)[0]]
-        for batch in ("static", "symbolic"):
-            library = (folder / f"{name}.{batch}.ours.so").read_bytes()
-            buffers.poison_output()
-            times.append(peers.time_library(timer, buffers, library, "softmax"))
-            buffers.check(f"the {batch} model")
-    return [f"{case.shape_text} {case.dtype}", *(f"{time:,.1f}" for time in times)]
+def _prepare(model: Path, variant: str, arch: str) -> Built | None:
+    module = build(model, variant, arch)
+    return (
+        model_kernels.survey(module, _library(model, variant), arch) if variant == "ours" else None
+    )
 
 
 def main(timer: Timer, folder: Path) -> None:
     whole, arch = sorted(folder.glob("*.npz")), timer.gpu.device.arch
-    models = [*folder.glob("*.onnx"), *folder.glob("*.json")]
+    models = sorted([*folder.glob("*.onnx"), *folder.glob("*.json")])
     jobs = [(model, "ours", arch) for model in models]
     jobs += [(model, "stock", arch) for model in models if model.with_suffix(".npz") in whole]
-    in_parallel(build, jobs, True)
+    built = in_parallel(_prepare, jobs, True)
     _report(timer, whole)
-    inside = [name for name in REFERENCE if (folder / f"{name}.static.json").exists()]
-    header = ["Softmax of", "Alone", "In a static model", "With a symbolic batch"]
-    print(markdown_table([header, *(_time_inside(timer, folder, name) for name in inside)]))
+    model_kernels.report(timer, {m.stem: each for m, each in zip(models, built, strict=False)})

@@ -52,13 +52,13 @@ def _loaded(library: bytes) -> Any:
         return tvm.runtime.load_module(f"{folder}/peer.so")
 
 
-def time_library(timer: Timer, buffers: Buffers, library: bytes, name: str = "main") -> float:
+def time_library(timer: Timer, buffers: Buffers, library: bytes) -> float:
     """Times a TVM function of the input and the output."""
     import tvm
     import tvm_ffi
 
     module = _loaded(library)
-    function = module.get_function(name, query_imports=True)
+    function = module.get_function("main", query_imports=True)
     arrays = _wrapped(buffers, ["x", "out"], tvm_ffi.from_dlpack)
     with tvm_ffi.use_raw_stream(tvm.cuda(), timer.stream):
         return timer.time(lambda index: function(*arrays[index]), buffers.sets)

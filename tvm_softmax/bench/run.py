@@ -75,10 +75,10 @@ def _workers(jobs: Sequence[Any]) -> int:
     return min(len(os.sched_getaffinity(0)), 16, len(jobs))
 
 
-def in_parallel(function: Callable[..., None], jobs: Sequence[Any], progress: bool) -> None:
+def in_parallel(function: Callable[..., Any], jobs: Sequence[Any], progress: bool) -> list[Any]:
     with ProcessPoolExecutor(_workers(jobs), multiprocessing.get_context("spawn")) as pool:
         done = pool.map(function, *zip(*jobs, strict=True))
-        list(tqdm(done, "compiling", len(jobs), disable=not progress, leave=False))
+        return list(tqdm(done, "compiling", len(jobs), disable=not progress, leave=False))
 
 
 def time_program(buffers: Buffers, program: BoundProgram) -> tuple[float, float]:

@@ -9,19 +9,30 @@ from ..codegen.lowering import cuda_target
 from ..planner.devices import DEFAULT_ARCH
 from ..support.files import PathLike
 from ..workload.workload import Workload
-from .matching import match
+from .matching import Match, match
 from .onnx.importing import Shapes, from_onnx
 from .passes import fusing_passes
 
 
-def workloads_of(module: tvm.IRModule, keep_softmax: bool = False) -> list[Workload]:
-    """The workloads of known sizes that the pipeline would look up records for, each once."""
+def functions_of(
+    module: tvm.IRModule, keep_softmax: bool = False
+) -> dict[str, tuple[tirx.PrimFunc, Match]]:
+    """Those that the pipeline would give a schedule of ours, by their names in its build."""
     # Fusion is the same for every architecture.
     with cuda_target(DEFAULT_ARCH) as target:
         fused = tvm.transform.Sequential(fusing_passes(target, keep_softmax))(module)
     functions = sorted(fused.functions_items(), key=lambda item: item[0].name_hint)
-    found = (match(each) for _, each in functions if isinstance(each, tirx.PrimFunc))
-    return list(dict.fromkeys(m.workload for m in found if m and not m.workload.symbols))
+    return {
+        name.name_hint: (each, found)
+        for name, each in functions
+        if isinstance(each, tirx.PrimFunc) and (found := match(each))
+    }
+
+
+def workloads_of(module: tvm.IRModule, keep_softmax: bool = False) -> list[Workload]:
+    """The workloads of known sizes that the pipeline would look up records for, each once."""
+    workloads = (found.workload for _, found in functions_of(module, keep_softmax).values())
+    return list(dict.fromkeys(each for each in workloads if not each.symbols))
 
 
 def workloads_of_onnx(
