@@ -15,6 +15,7 @@ from reference import OPS
 
 import tvm_softmax as ts
 from tvm_softmax.api.operators import definition_of
+from tvm_softmax.cuda import toolkit
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.space import verify
 from tvm_softmax.runtime.calls import call
@@ -110,6 +111,18 @@ def python(program, *arguments, **environment):
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def ptx(source):
+    """What the compiler hands to the assembler."""
+    from cuda.bindings import nvrtc
+
+    flags = ["--gpu-architecture=compute_90", "-default-device"]
+    flags += [f"-I{folder}" for folder in toolkit.header_folders()]
+    lean = toolkit._PRELUDE.sub(toolkit._INTEGER_TYPES, source)
+    _, program = nvrtc.nvrtcCreateProgram(lean.encode(), b"kernels.cu", 0, [], [])
+    assert not nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])[0]
+    return toolkit._read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
 
 
 def nvrtc_12():

@@ -30,6 +30,8 @@ TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 CORES = min(len(os.sched_getaffinity(0)), 16)
 # Odd sizes, so that threads overhang every edge. Axis 1 is innermost in half of them.
 SHAPES = [(2, 7, 260), (2, 301, 67), (1, 3001, 40), (1, 70_001, 9), (301, 21), (57, 5, 3)]
+# These two get skewed tiles.
+SHAPES += [(2, 70, 243), (1, 301, 245)]
 SHAPES += [(16, 1024), (9, 197), (9, 5001), (8, 40_001), (1, 1_100_001), (1, 20_000, 8)]
 GROUPED = [(2, 12, 5, 7), (2, 20, 64, 64), (1, 4, 300, 301)]
 
@@ -122,6 +124,7 @@ ON_EVERY_SHAPE = [
     *((built_in, op, "float32") for op in ("softmax", "softmax_backward", "sigmoid")),
     *((built_in, op, "float16") for op in ("softmax", "log_softmax", "reduce_sum", "argmax")),
     (norm, "layer_norm", "float32"),
+    (norm, "layer_norm", "float16"),
     (norm, "rms_norm", "float16"),
     *((users_graph, *each) for each in GRAPHS),
 ]

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import WAYS, thorough
+from support import WAYS, ptx, thorough
 
 import tvm_softmax as ts
 from tvm_softmax.bench.cases import WORKLOADS, BenchCase
@@ -44,6 +44,11 @@ def test_every_family_compiles(arch, dtype):
 def test_the_other_types_compile(arch, dtype):
     source = ts.build("softmax", (8, 40001), dtype=dtype, target=arch).source
     assert toolkit.cubin(source, arch).startswith(b"\x7fELF")
+
+
+def test_symbolic_sizes_split_no_vectors_store():
+    kernel = ts.build("log_softmax", ("n", 50257), target="sm_90")
+    assert ptx(kernel.source).count("st.global.v4") == kernel.plan.items
 
 
 def test_resources_of_source_that_was_compiled_before():

@@ -52,6 +52,12 @@ def test_an_axis_that_is_a_multiple_of_a_symbolic_size(count):
     assert_right("softmax", {"x": x}, kernel(x), (1, 2))
 
 
+def test_a_lone_symbolic_sum_has_as_many_parts_as_a_static_one():
+    symbolic, static = (ts.build("reduce_sum", (n,), dtype="float16") for n in ("n", 1 << 24))
+    assert symbolic._program.cases[-1].plan == static.plan
+    assert symbolic(np.full(70_001, 0.25, "float16")) == np.float16(70_001 / 4)
+
+
 def test_operands_at_run_time():
     kernel = ts.build("softmax", ("b", 2, 8, 64), dtype="half", mask=("b", 1, 1, 64), scale=())
     inputs = {

@@ -10,7 +10,7 @@ import tvm
 from hypothesis import given
 from hypothesis import strategies as st
 from relax_support import Built, module_of, normal, target
-from support import examples
+from support import examples, ptx
 from tvm import relax
 from tvm.relax import op
 from tvm.relax.backend.cuda import pipeline as stock
@@ -18,6 +18,7 @@ from tvm.s_tir import dlight
 
 import tvm_softmax as ts
 from tvm_softmax.api.operators import describe
+from tvm_softmax.codegen.lowering import source_only
 from tvm_softmax.cuda import gpu
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.logs import key_of
@@ -268,6 +269,26 @@ def test_a_bad_target_or_folder_of_records_is_refused(tmp_path):
         ts.relax.pipeline("llvm")
     with pytest.raises(ValueError, match="records must name a folder"):
         ts.relax.pipeline(target(), records=tmp_path / "absent")
+
+
+def test_a_symbolic_transpose_moves_rectangles_where_its_sizes_allow():
+    built = Built(module_of(lambda x: op.permute_dims(x, [0, 2, 1]), ((2, "a", "b"), F32)))
+    quick, general = built.ours[0].split("; ")
+    assert "4 x 4 elements each (inner sizes a multiple of 4" in quick
+    assert "x 1 elements each" in general
+    for sizes in ((36, 20), (36, 21), (35, 20)):
+        x = normal(2, *sizes)
+        np.testing.assert_array_equal(built(x), x.transpose(0, 2, 1))
+
+
+def test_a_packed_tile_in_a_model_is_right_and_does_not_take_the_read_only_path():
+    x = normal(1, 130, 121, dtype="float16")
+    module = module_of(lambda x: op.nn.softmax(x, 1), (x.shape, "float16"))
+    with source_only():
+        library = tvm.compile(module, target(), relax_pipeline=ts.relax.pipeline(target())).mod
+    assert "ld.global.v2" in ptx(cuda_source(library))
+    assert "ld.global.nc" not in ptx(cuda_source(library))
+    assert reference.check("softmax", {"x": x}, Built(module)(x), 1) <= 1
 
 
 @pytest.mark.parametrize("batch", [2, "n"])

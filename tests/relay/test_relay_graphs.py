@@ -167,3 +167,9 @@ def test_any_other_graph_is_right_and_the_log_says_why(reason):
     assert reason in ran.messages
     assert not ran.plans
     assert_close(ran, exact(x))
+
+
+def test_an_odd_inner_size_gets_a_skewed_tile():
+    ran, x = run(lambda x: ts.ops.softmax(x, 1), (2, 70, 243))
+    assert ran.plans[0].vector == 4
+    assert_right("softmax", x.astype("float32"), ran.output, (1,))

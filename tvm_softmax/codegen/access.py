@@ -33,6 +33,12 @@ class Place(NamedTuple):
     lanes_left: Stage | None = None
     # Whether every repeat has the first one's elements, and exists only if that does.
     is_shared: bool = False
+    # Where the last vector is cut short: repeat -> how many of its lanes exist.
+    lanes: Stage | None = None
+    # Where `start` is no multiple of `width`, these move the units instead. Units are indexed by
+    # (item, repeat, access, unit), and `load` is given the one that stands for absent elements.
+    load: Callable[[Expr], Stage] | None = None
+    store: Callable[[Stage], None] | None = None
 
 
 class Columns(NamedTuple):
@@ -72,7 +78,7 @@ class Held:
         return self.value(*indices)
 
 
-def _unit(place: Place) -> tuple[str, int]:
+def unit_of_memory(place: Place) -> tuple[str, int]:
     """The type that accesses are made of, and how many elements it holds."""
     itemsize = ITEMSIZE[place.dtype]
     if itemsize >= 4:
@@ -87,23 +93,36 @@ def constant_unit(value: float, dtype: str, unit: str) -> Expr:
     return tirx.const(elements.view(unit).item(), unit)
 
 
-def _units(stages: Stages, fragment: Fragment, place: Place) -> tuple[tuple[int, ...], Stage]:
+def _units(
+    stages: Stages, fragment: Fragment, place: Place, is_stored: bool = False
+) -> tuple[tuple[int, ...], Stage]:
     """The shape (item, repeat, access, unit), and the unit of memory at such an index.
 
     Repeats are neighbours in memory, so they go back to back: the two halves of a sector that are
     written far apart in time cost a fifth more.
     """
-    dtype, per_unit = _unit(place)
+    dtype, per_unit = unit_of_memory(place)
     repeat, items, lanes = fragment.shape
     units = place.width // per_unit
     view = stages.view(place.memory, dtype)
 
-    def unit_at(item: Expr, repeat: Expr, access: Expr, unit: Expr) -> Expr:
-        first = place.start(repeat, item) + access * place.width * place.lane_stride
-        # Written as a multiple so that TVM sees the alignment and emits one vector access.
-        return view(first // place.width * units + unit)
+    def number(item: Expr, repeat: Expr, access: Expr) -> Expr:
+        return (place.start(repeat, item) + access * place.width * place.lane_stride) // place.width
 
-    return (items, repeat, lanes // place.width, units), unit_at
+    shape = items, repeat, lanes // place.width
+    # The compiler splits a vector's store if it loses sight of the alignment, as it does in a long
+    # sum. A stage keeps TVM from multiplying that sum out.
+    is_hidden = is_stored and units > 1 and stages.has_long_offsets
+    vector = stages.compute("number", shape, number) if is_hidden else number
+    # Written as a multiple so that TVM sees the alignment and emits one vector access.
+    return (*shape, units), lambda *i: view(vector(*i[:3]) * units + i[3])
+
+
+def _exists(
+    fragment: Fragment, place: Place, item: Expr, repeat: Expr, access: Expr, _: Expr
+) -> Expr:
+    exists = (place.exists or fragment.exists)(repeat, item)
+    return te.all(exists, access < place.lanes(repeat)) if place.lanes else exists
 
 
 def load(
@@ -129,15 +148,17 @@ def load(
     ):
         one = load(stages, replace(fragment, shape=(*fragment.shape[:2], 1)), operand, absent)
         return Held(lambda repeat, item, _: one(repeat, item, 0))
-    dtype, per_unit = _unit(place)
+    dtype, per_unit = unit_of_memory(place)
     shape, unit_at = _units(stages, fragment, place)
     filler = constant_unit(absent, place.dtype, dtype)
-    exists = place.exists or fragment.exists
-    units = stages.compute(
-        operand.name,
-        shape,
-        lambda *i: te.if_then_else(exists(i[1], i[0]), unit_at(*i), filler),
-        vectorized=shape[-1] > 1,
+
+    def loaded(*i: Expr) -> Expr:
+        return te.if_then_else(_exists(fragment, place, *i), unit_at(*i), filler)
+
+    units = (
+        place.load(filler)
+        if place.load
+        else stages.compute(operand.name, shape, loaded, vectorized=shape[-1] > 1)
     )
 
     def unit_of(repeat: Expr, item: Expr, lane: Expr) -> Expr:
@@ -150,6 +171,13 @@ def load(
         return intrinsics.widen(place.dtype, unit, lane % per_unit, anew=packed)
 
     return Held(value, unit_of if ITEMSIZE[place.dtype] == per_unit == 2 else None)
+
+
+def keep_writable(stages: Stages, operand: Operand) -> None:
+    """In a model TVM marks inputs `__restrict__`, so they come through the read-only cache path.
+    That costs 15% where packed tiles share sectors."""
+    memory = stages.view(operand.name, f"uint{8 * operand.itemsize}")
+    stages.effect("writable", lambda: intrinsics.escape(memory(0)))
 
 
 def _load_repeated(stages: Stages, fragment: Fragment, operand: Operand, absent: float) -> Held:
@@ -176,8 +204,8 @@ def _load_repeated(stages: Stages, fragment: Fragment, operand: Operand, absent:
 def store(stages: Stages, fragment: Fragment, operand: Operand, value: Stage) -> None:
     """Rounds `value(repeat, item, lane)` to the operand's type and writes it."""
     place = fragment.place(operand)
-    dtype, per_unit = _unit(place)
-    shape, unit_at = _units(stages, fragment, place)
+    dtype, per_unit = unit_of_memory(place)
+    shape, unit_at = _units(stages, fragment, place, is_stored=True)
 
     def rounded(item: Expr, repeat: Expr, access: Expr, unit: Expr) -> Expr:
         first = access * place.width + unit * per_unit
@@ -186,10 +214,13 @@ def store(stages: Stages, fragment: Fragment, operand: Operand, value: Stage) ->
             return values[0]
         return intrinsics.narrow(place.dtype, values).astype(dtype)
 
+    if place.store:
+        return place.store(stages.compute("rounded", shape, rounded))
     # A vector is gathered in registers first; a lone value is computed under its own predicate.
     vectorized = shape[-1] > 1
     units = stages.compute("rounded", shape, rounded) if vectorized else rounded
-    exists = place.exists or fragment.exists
-    stages.store(
-        operand.name, shape, lambda *i: (unit_at(*i), units(*i), exists(i[1], i[0])), vectorized
-    )
+
+    def access(*i: Expr) -> tuple[Expr, ...]:
+        return unit_at(*i), units(*i), _exists(fragment, place, *i)
+
+    stages.store(operand.name, shape, access, vectorized)

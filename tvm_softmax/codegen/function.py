@@ -18,6 +18,7 @@ from . import map as map_family
 from .intrinsics import Expr
 from .odd_rows import OddRowTile
 from .rows import RowTile
+from .skewed import SkewedTile
 from .spatial import SpatialTile
 from .stages import Stages
 from .tile import Context
@@ -34,7 +35,9 @@ def kernels(context: Context) -> list[Stages]:
     if context.plan.family == "short-rows":
         return short_rows.kernels(context)
     of_rows = OddRowTile if drifts(context.workload, context.plan) else RowTile
-    make_tile = SpatialTile if context.workload.is_spatial else of_rows
+    is_skewed = geometry.is_skewed(context.workload, context.plan)
+    of_positions = SkewedTile if is_skewed else SpatialTile
+    make_tile = of_positions if context.workload.is_spatial else of_rows
     if context.plan.family == "split":
         return split.kernels(context, make_tile)
     tile = make_tile(context, context.new_kernel(), context.plan.parts, context.workload.backwards)
@@ -89,8 +92,8 @@ def launching(
 
 def _in_32_bits(context: Context, multiple: int) -> Context:
     sizes = {name: size.astype("int32") for name, size in context.sizes.items()}
-    if multiple > 1:
-        sizes[geometry.MULTIPLES] = evaluate(context.workload.extents[-1], sizes) // multiple
+    for name, dim in geometry.vector_sides(context.workload).items() if multiple > 1 else ():
+        sizes[name] = evaluate(context.workload.extents[dim], sizes) // multiple
     workload = geometry.in_multiples(context.workload, multiple)
     return replace(context, workload=workload, sizes=sizes, index_dtype="int32")
 

@@ -87,8 +87,41 @@ def from_lane(value: Expr, lane: Expr, lanes: int) -> Expr:
     return device_function(dtype, f"ts_from_lane_{dtype}", parameters, body, value, lane, lanes)
 
 
+def funnel(low: Expr, high: Expr, bits: Expr) -> Expr:
+    """The word that starts so many `bits` into a pair of words."""
+    body = "return ((unsigned long long)high << 32 | low) >> bits;"
+    parameters = "unsigned low, unsigned high, int bits"
+    return device_function("uint32", "ts_funnel", parameters, body, low, high, bits)
+
+
 def address_of(element: Expr) -> Expr:
     return tirx.call_intrin("handle", builtin("address_of"), element)
+
+
+def escape(element: Expr) -> Expr:
+    """Tells the compiler that the array may be written. It makes no instruction."""
+    body = '#ifdef __CUDACC__\nasm volatile("" :: "l"(array) : "memory");\n#endif'
+    return device_function("void", "ts_escape", "const void* array", body, address_of(element))
+
+
+def store_between(first: Expr, units: list[Expr], low: Expr, high: Expr, wanted: Expr) -> Expr:
+    """Stores lanes `low` to `high` of the vector that starts at the element `first`. The parts of a
+    sector must go close together in time, which separate stages would not do."""
+    own, unit = dtype_of(first), dtype_of(units[0])
+    size = len(units) * ITEMSIZE[unit]
+    lanes, names = size // ITEMSIZE[own], [f"x{n}" for n in range(len(units))]
+    halves = [f"{name} >> {bits}" for name in names for bits in (0, 16)]
+    body = f"struct alignas({size}) Vector {{ {C_TYPES[unit]} units[{len(units)}]; }};\n"
+    body += "if (!wanted) return;\n"
+    body += f"if (low <= 0 && high >= {lanes}) *(Vector*)to = Vector{{{{{', '.join(names)}}}}};\n"
+    for lane, value in enumerate(names if own == unit else halves):
+        is_end = f"(low > 0 || high < {lanes}) && low <= {lane} && {lane} < high"
+        body += f"if ({is_end}) (({C_TYPES[own]}*)to)[{lane}] = {value};\n"
+    parameters = ["const void* to", *(f"{C_TYPES[unit]} {name}" for name in names)]
+    parameters += ["int low", "int high", "bool wanted"]
+    arguments = address_of(first), *units, low, high, wanted
+    name = f"ts_store_between_{own}x{lanes}"
+    return device_function("void", name, ", ".join(parameters), body, *arguments)
 
 
 def true_at_run_time() -> Expr:

@@ -14,7 +14,7 @@ from ..workload.expressions import Expression
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.merging import Round, as_one, of_part, rounds, whole
 from ..workload.sizes import ceil_div
-from . import core, intrinsics, reducing, scalars
+from . import access, core, intrinsics, reducing, scalars
 from .intrinsics import Expr
 from .stages import Stage
 from .tile import Tile
@@ -62,7 +62,7 @@ def across_cluster(tile: Tile, round: Round, of_block: Known) -> Known:
     ranks = min(tile.parts, WARP // run, max(tile.plan.threads // rows, 1))
     shape = ceil_div(rows, tile.plan.threads), 1
     own = {r: reducing.publish(tile, r, s, tile.plan.axis_threads)[0] for r, s in of_block.items()}
-    stages.effect("cluster_sync", intrinsics.cluster_sync())
+    stages.effect("cluster_sync", intrinsics.cluster_sync)
 
     def row_and_rank(turn: Expr) -> tuple[Expr, Expr]:
         slot = turn * tile.plan.threads + stages.thread
@@ -98,6 +98,8 @@ def one_kernel(tile: Tile) -> None:
     """Reduces and writes the tile's rows, by whichever of the two means the plan asks for."""
     plan, graph, is_cluster = tile.plan, tile.workload.graph, tile.parts > 1
     tile.stages.resident = resident_blocks(tile.workload, plan, tile.context.in_model)
+    if plan.packed and tile.context.in_model and tile.workload.is_spatial:
+        access.keep_writable(tile.stages, tile.workload.lead)
     loaded = [] if plan.streamed else core.load(tile, [*tile.chunk(), *tile.edges()])
     known = core.row_inputs(tile)
     for round in rounds(graph) if is_cluster or plan.streamed else [whole(graph)]:
@@ -111,7 +113,7 @@ def one_kernel(tile: Tile) -> None:
         known |= {of_part(result): stage for result, stage in own.items()}
     # A block's shared memory must outlive its peers' reads.
     if is_cluster:
-        tile.stages.effect("cluster_done", intrinsics.cluster_done_reading())
+        tile.stages.effect("cluster_done", intrinsics.cluster_done_reading)
     elif tile.warps == 1 and geometry.straddles(tile.workload, VECTOR_BYTES):
         tile.stages.barrier()  # Only for speed: warps that share a sector then write it together.
     if loaded:
@@ -121,4 +123,4 @@ def one_kernel(tile: Tile) -> None:
     else:
         stream_outputs(tile, known)
     if is_cluster:
-        tile.stages.effect("cluster_wait", intrinsics.cluster_wait())
+        tile.stages.effect("cluster_wait", intrinsics.cluster_wait)

@@ -20,6 +20,7 @@ from ..workload.workload import Operand
 from . import intrinsics, scalars
 from .access import Columns, Fragment, Place
 from .intrinsics import Expr
+from .pairs import in_pairs
 from .rows import RowTile
 from .stages import Stage
 from .tile import Tile
@@ -77,13 +78,22 @@ class OddRowTile(RowTile):
             own = (item * self.lanes + self._lane) * vector
             return self._head(repeat) + self._start() + own
 
-        return Fragment(
+        def place(operand: Operand) -> Place:
+            found = self.place(operand, index, vector, self.axis_dims)
+            is_run = (operand.strides[-1], operand.repeats, operand.itemsize) == (1, 1, 2)
+            is_odd = is_run and found.width == 1 and operand in self.workload.late
+            # Loading singly is quicker while the registers that it takes leave enough warps.
+            is_crowded = vector >= 4 and plan.items * vector >= 32 and self.warps > 1
+            return in_pairs(self.stages, fragment, found) if is_odd and is_crowded else found
+
+        fragment = Fragment(
             (plan.repeat, plan.items, vector),
             lambda repeat, item: te.all(self.has_row(repeat), within(repeat, item)),
-            lambda operand: self.place(operand, index, vector, self.axis_dims),
+            place,
             within,
             Columns(counted, head),
         )
+        return fragment
 
     def _ends_of(self, count: Stage, head: Stage) -> Fragment:
         vector, each = self.plan.vector, self.plan.vector - 1

@@ -30,16 +30,17 @@ class SpatialTile(Tile):
         part, row_block = self.divide_block_by(row_blocks)
         return row_block, part
 
-    def _outer_and_position(self, repeat: Expr) -> tuple[Expr, Expr]:
+    def outer_and_position(self, repeat: Expr) -> tuple[Expr, Expr]:
         plan = self.plan
         tiles = geometry.position_tiles(self.workload, plan, self.context.sizes)
         group = self.row_block * plan.groups + self.group
-        vector = (tirx.truncmod(group, tiles) * plan.repeat + repeat) * plan.position_threads
+        run = tirx.truncmod(group, tiles) * plan.repeat + repeat
+        vector = run * (geometry.run_of(self.workload, plan) // plan.vector)
         return tirx.truncdiv(group, tiles), (vector + self.position_thread) * plan.vector
 
     def _is_inside(self, repeat: Expr) -> Expr:
         *outer, inner = (self.workload.extents[dim] for dim in self.workload.kept_dims)
-        index, position = self._outer_and_position(repeat)
+        index, position = self.outer_and_position(repeat)
         inside = te.all(
             index < self.context.size(product(outer)), position < self.context.size(inner)
         )
@@ -50,7 +51,7 @@ class SpatialTile(Tile):
         return inside.astype("int32")
 
     def coordinates(self, repeat: Expr) -> list[Expr]:
-        outer, position = self._outer_and_position(repeat)
+        outer, position = self.outer_and_position(repeat)
         return [*self.unravel(outer, self.workload.kept_dims[:-1]), position]
 
     def has_row(self, repeat: Expr) -> Expr:

@@ -72,6 +72,11 @@ class Stages:
         return self._indices[2].astype(self.index_dtype) if len(self._indices) > 2 else 0
 
     @property
+    def has_long_offsets(self) -> bool:
+        """Whether they are 64-bit, or are made from sizes that are."""
+        return "int64" in (self.index_dtype, *map(dtype_of, self._variables))
+
+    @property
     def open_loop(self) -> int | None:
         return None if self._steps is None else self._loops
 
@@ -136,11 +141,14 @@ class Stages:
 
         self._add(name, shape, marker, vectorized=vectorized, is_sink=True)
 
-    def effect(self, name: str, call: Expr) -> None:
-        self._add(name, (), lambda: tirx.call_extern("int32", _EFFECT, call), is_sink=True)
+    def effect(self, name: str, call: Stage, shape: Sequence[int] = ()) -> None:
+        self._add(
+            name, shape, lambda *i: tirx.call_extern("int32", _EFFECT, call(*i)), is_sink=True
+        )
 
     def barrier(self) -> None:
-        self.effect("barrier", tirx.call_intrin("int32", builtin("tvm_storage_sync"), "shared"))
+        sync = tirx.call_intrin("int32", builtin("tvm_storage_sync"), "shared")
+        self.effect("barrier", lambda: sync)
 
     def _add(self, name: str, shape: Sequence[int], function: Stage, **options: Any) -> list[Stage]:
         outer = [self.blocks, self.threads]

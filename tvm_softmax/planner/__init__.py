@@ -13,11 +13,11 @@ from .cells import is_resampling
 from .devices import Device
 from .long_positions import interleaved
 from .order import order_matters
-from .plan import WARP, Case, Plan, anchor, in_multiples, transposed_dim
+from .plan import WARP, Case, Plan, anchor, in_multiples, is_skewed, transposed_dim, vector_sides
 from .positions import spatial
 from .problem import BLOCK, DRAM_BURST_BYTES, SECTOR_BYTES, Problem
 from .resampled import resampled
-from .space import widest_sides, widest_vector
+from .space import widest_sides, widest_skewed, widest_vector
 
 # A symbolic axis gets one plan for each of these lengths, and one for anything longer.
 _AXIS_LIMITS = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 65536, 131072, 262144)
@@ -48,14 +48,16 @@ def _image(workload: Workload, device: Device) -> Plan | None:
     """One of three plans, by whether a channel holds whole vectors, pairs, or neither."""
     pixels, vector = evaluate(workload.extents[-1], {}), VECTOR_BYTES // anchor(workload).itemsize
 
-    def planned(multiple: int) -> Plan:
-        like = workload.with_innermost(_USUAL_PIXELS + multiple)
-        return _choose(Problem(like, device, evaluate(workload.length, {}), any_batch=True))
+    def planned(multiple: int) -> tuple[Plan, bool]:
+        like = workload.with_extent(_USUAL_PIXELS + multiple)
+        plan = _choose(Problem(like, device, evaluate(workload.length, {}), any_batch=True))
+        return plan, is_skewed(like, plan)
 
-    plan = planned(0)
-    if pixels % (2 * vector) and (pixels % vector or planned(vector) != plan):
-        plan = planned(2 - pixels % 2)
-    fits = plan.family == "spatial" and plan.vector <= widest_vector(workload)
+    plan, skews = planned(0)
+    if pixels % (2 * vector) and (pixels % vector or planned(vector)[0] != plan):
+        plan, skews = planned(2 - pixels % 2)
+    widest = widest_skewed(workload) if skews else widest_vector(workload)
+    fits = plan.family == "spatial" and plan.vector <= widest
     return plan if fits and not plan.streamed else None
 
 
@@ -64,24 +66,32 @@ def choose_cases(workload: Workload, device: Device) -> tuple[Case, ...]:
     if isinstance(workload.length, int):
         return (*_quick_cases(workload, device), Case(choose(workload, device)))
     limits: tuple[int, ...] = _SPATIAL_AXIS_LIMITS if workload.is_spatial else _AXIS_LIMITS
+    longer = _LONGER_AXIS
     if workload.kind == "reduce":
         limits = limits[::3]
+    if workload.kind == "reduce" and workload.rows == 1:
+        # Only its parts can fill the GPU, and no batch pays for those that stay empty.
+        longer *= 4
     # TVM would drop the kernel of a case that no length reaches, and renumber the others.
     limits = tuple(limit for limit in limits if limit >= workload.length.factor)
     bounded = [Case(_choose(_problem(workload, device, limit)), limit) for limit in limits]
-    return (*bounded, Case(_choose(_problem(workload, device, _LONGER_AXIS, unbounded=True))))
+    return (*bounded, Case(_choose(_problem(workload, device, longer, unbounded=True))))
 
 
 def _quick_cases(workload: Workload, device: Device) -> Iterator[Case]:
     """What static sizes would get: 32-bit offsets, and wide vectors over positions."""
+    pixels, vector = workload.extents[-1], VECTOR_BYTES // anchor(workload).itemsize
+    if transposed_dim(workload) is not None and vector_sides(workload):
+        whole = in_multiples(workload, vector)
+        if widest_sides(whole) != widest_sides(workload):
+            yield Case(choose(whole, device), multiple=vector)
     if not workload.is_spatial or not workload.symbols:
         return  # A row's own offsets are small anyway.
-    pixels, vector = workload.extents[-1], VECTOR_BYTES // anchor(workload).itemsize
     if isinstance(pixels, int) or is_resampling(workload):
         yield Case(choose(workload, device), multiple=1)
         return
     for multiple in dict.fromkeys((vector, 2, 1)):
-        like = workload.with_innermost(_USUAL_PIXELS + multiple % vector)
+        like = workload.with_extent(_USUAL_PIXELS + multiple % vector)
         plan = _image(like, device) if is_image(like) else None
         yield Case(plan or choose(in_multiples(workload, multiple), device), multiple=multiple)
         if pixels.factor % multiple == 0:

@@ -12,6 +12,7 @@ from .devices import PORTABLE_CLUSTER
 from .order import drifts
 from .plan import WARP, Plan
 from .problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, SMALL_BLOCK, Problem
+from .registers import has_odd_weights
 from .sharing import can_pack_here, doubled, spread, streamed
 from .space import MOST_STEPS, can_stage, family_of, items_for, widest_vector
 
@@ -77,13 +78,16 @@ def rows(problem: Problem) -> Plan:
     # Combining a heavy row's results over more than two warps would cost more than that gains.
     is_wide = problem.is_heavy and vectors > 4 * WARP
     # So would twice the threads on an odd 16-bit row, as each pays for putting its sums in order.
-    is_odd = problem.itemsize == 2 and drifts(workload, Plan("rows", BLOCK, vector, 1, BLOCK))
+    widest = Plan("rows", BLOCK, vector, 1, BLOCK)
+    is_odd = problem.itemsize == 2 and drifts(workload, widest)
     is_odd &= problem.computes_long
     if problem.computes_long and not (is_wide or is_odd) and vector > 1:
         wanted = min(wanted, max(2, 16 // vector))
     along = min(ceil_power_of_two(ceil_div(vectors, wanted)), BLOCK)
     # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
     along = max(along, min(ceil_power_of_two(vectors), 8))
+    if along > 2 * WARP and vectors <= 4 * along and has_odd_weights(workload, widest):
+        along //= 2  # Ordering and combining its sums is then half of a thread's work.
     items = ceil_div(vectors, along)
     if items == 3 and along > 8 and pads_freely(workload) and not (problem.plain or is_odd):
         items = 4  # An item that holds nothing moves nothing, and halves the number of kernels.
@@ -105,7 +109,8 @@ def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
     if problem.is_heavy and not problem.underfills(plan, 1 / PORTABLE_CLUSTER):
         if plan.elements > most:
             return _in_small_blocks(problem, plan)
-        return replace(plan, packed=can_pack_here(problem, plan) and plan.elements > most * 3 // 4)
+        is_crowded = plan.elements > most * 3 // 4 and not has_odd_weights(problem.workload, plan)
+        return replace(plan, packed=is_crowded and can_pack_here(problem, plan))
     wanted = min(DATA_REGISTERS // 2, most)
     held = spread(problem, plan, wanted) or spread(problem, doubled(plan), wanted)
     is_thin = held and held.parts > 1 and held.items <= 4 and problem.itemsize == 2

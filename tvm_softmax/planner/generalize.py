@@ -21,9 +21,10 @@ def generalize(workload: Workload, plan: Plan) -> tuple[Workload, dict[str, int]
         return workload, values  # Its graph holds the sizes anyway.
 
     def unknown(size: Size, divisor: int) -> Size:
-        name = f"n{len(values)}"
-        values[name] = evaluate(size, {}) // divisor
-        return symbol(name, divisor)
+        """The symbol is never negative, so the factor shows a stride's direction."""
+        name, number = f"n{len(values)}", evaluate(size, {})
+        values[name] = abs(number) // divisor
+        return symbol(name, -divisor if number < 0 else divisor)
 
     extents: list[Size] = []
     for dim, extent in enumerate(workload.extents):

@@ -23,7 +23,6 @@ FAMILIES = ("spatial", "short-rows", "rows", "long-rows", "split", "map", "cells
 WARP = 32
 # The name of the split family's partial results.
 WORKSPACE = "partials"
-MULTIPLES = "multiples"
 LARGEST_BLOCK = 1024
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_INT32_OFFSET = 3 << 29
@@ -94,7 +93,7 @@ class Case(NamedTuple):
 
     plan: Plan
     limit: int | None = None
-    # Unless 0, it also needs offsets that fit 32 bits, and a last extent that this divides.
+    # Unless 0, it also needs offsets that fit 32 bits, and that this divides the `vector_sides`.
     multiple: int = 0
 
     def conditions(self, workload: Workload, values: Mapping[str, Any]) -> list[Any]:
@@ -102,12 +101,13 @@ class Case(NamedTuple):
         if self.multiple:
             tests += [evaluate(n, values) <= _LARGEST_INT32_OFFSET for n in reaches(workload)]
         if self.multiple > 1:
-            tests.append(evaluate(workload.extents[-1], values) % self.multiple < 1)
+            sides = (workload.extents[dim] for dim in vector_sides(workload).values())
+            tests += [evaluate(side, values) % self.multiple < 1 for side in sides]
         return tests
 
     def __str__(self) -> str:
         words = [f"axis up to {self.limit}"] * (self.limit is not None)
-        words += [f"last size a multiple of {self.multiple}"] * (self.multiple > 1)
+        words += [f"inner sizes a multiple of {self.multiple}"] * (self.multiple > 1)
         words += ["32-bit offsets"] * bool(self.multiple)
         return str(self.plan) + f" ({', '.join(words)})" * bool(words)
 
@@ -166,8 +166,24 @@ def steps(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
 
 def position_tiles(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any:
     """Into how many pieces the innermost dimension of a spatial workload is cut."""
-    tile = plan.position_threads * plan.repeat * plan.vector
-    return ceil_div(evaluate(workload.extents[-1], values), tile)
+    return ceil_div(evaluate(workload.extents[-1], values), run_of(workload, plan) * plan.repeat)
+
+
+def run_of(workload: Workload, plan: Plan) -> int:
+    """How many positions lie side by side in a tile's lanes. Skewed, they meet one more vector."""
+    return (plan.position_threads - is_skewed(workload, plan)) * plan.vector
+
+
+def aligned_vector(workload: Workload, vector: int) -> int:
+    """The most of `vector` that divides the innermost runs, and the places where they start."""
+    array = anchor(workload)
+    return common_divisor(vector, workload.extents[-1], array.offset, *array.strides[:-1])
+
+
+def is_skewed(workload: Workload, plan: Plan) -> bool:
+    """Whether a tile's positions start inside a vector, at a place that changes along the axis."""
+    is_tiled = workload.is_spatial and plan.family != "short-rows"
+    return is_tiled and aligned_vector(workload, plan.vector) < plan.vector
 
 
 def slices_per_block(workload: Workload, plan: Plan) -> int:
@@ -352,9 +368,18 @@ def reaches(workload: Workload) -> list[Size]:
     return [size for size in dict.fromkeys(sizes) if isinstance(size, Symbolic)]
 
 
+def vector_sides(workload: Workload) -> dict[str, int]:
+    """The dimensions of unknown size that vectors lie along, each by a new symbol."""
+    dims = {"multiples": -1, "multiples_across": transposed_dim(workload)}
+    sides = {name: dim for name, dim in dims.items() if dim is not None}
+    return {name: dim for name, dim in sides.items() if isinstance(workload.extents[dim], Symbolic)}
+
+
 def in_multiples(workload: Workload, multiple: int) -> Workload:
-    """With its last extent as the symbol `MULTIPLES`, times `multiple`."""
-    return workload if multiple <= 1 else workload.with_innermost(symbol(MULTIPLES, multiple))
+    """With each of its `vector_sides` as that symbol times `multiple`."""
+    for name, dim in vector_sides(workload).items() if multiple > 1 else ():
+        workload = workload.with_extent(symbol(name, multiple), dim)
+    return workload
 
 
 def index_dtype(workload: Workload) -> str:

@@ -20,6 +20,7 @@ from .problem import (
     Problem,
 )
 from .sharing import packed_if_crowded, spread
+from .skewed import skewed
 from .space import widest_vector
 from .tiles import TILE_BYTES, tile_of
 
@@ -34,6 +35,7 @@ def spatial(problem: Problem) -> Plan:
     """Takes the widest tile of positions whose whole axis a block can hold, or else a cluster."""
     plan = (
         _narrow_slice(problem)
+        or skewed(problem)
         or _heavy_tile(problem)
         or wide_pairs(problem)
         or _in_one_block(problem)

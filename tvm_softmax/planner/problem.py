@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..workload.interpreter import MATH
-from ..workload.merging import partial_results
 from ..workload.sizes import Size, Symbolic, ceil_div, evaluate, floor_power_of_two, product
 from ..workload.workload import Workload
 from . import plan as geometry
 from .devices import Device
 from .plan import Plan
-from .registers import registers_per_element
+from .registers import is_heavy, registers_per_element
 from .space import widest_vector
 
 # Blocks of this many threads, each with this much data, run three to a multiprocessor: one can load
@@ -69,9 +68,7 @@ class Problem:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether a row has more results than a softmax's two, as with a variance. Every thread
-        pays for combining them, so a row should have fewer threads, in smaller blocks."""
-        return len(partial_results(self.workload.graph)) > 2
+        return is_heavy(self.workload)
 
     @property
     def computes_long(self) -> bool:

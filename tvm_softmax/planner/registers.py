@@ -6,12 +6,16 @@ from functools import lru_cache
 
 from ..support.dtypes import ITEMSIZE
 from ..workload.expressions import Expression, is_reduction
+from ..workload.merging import partial_results
 from ..workload.sizes import ceil_div
 from ..workload.workload import Workload
-from .plan import LARGEST_BLOCK, Plan
+from .order import drifts
+from .plan import LARGEST_BLOCK, Plan, anchor, is_skewed
 
 REGISTERS_PER_BLOCK = 65536
 _ROOMY, _SPARE = 64, 46
+_ROOMY_SKEWED, _SPARE_SKEWED = 48, 52
+_SPARE_WITH_WEIGHTS = 62
 
 
 @lru_cache(maxsize=4096)
@@ -46,8 +50,31 @@ def resident_blocks(workload: Workload, plan: Plan, in_model: bool = False) -> i
     Left alone, the compiler spends the registers that packing saves on unpacking early. With the
     options of a model's build, it gives up one of a full cluster's four blocks, which costs 12%.
     """
-    is_full = plan.family == "long-rows" and data_registers(workload, plan) > _ROOMY
-    if not (plan.packed or (in_model and is_full and not plan.streamed)):
+    data, spare = data_registers(workload, plan), _SPARE
+    is_full = in_model and plan.family == "long-rows" and data > _ROOMY and not plan.streamed
+    if is_skewed(workload, plan):
+        is_full, spare = data > _ROOMY_SKEWED, _SPARE_SKEWED
+    elif _hoards_weights(workload, plan):
+        is_full, spare = True, _SPARE_WITH_WEIGHTS
+    if not (plan.packed or is_full):
         return 0
-    threads = REGISTERS_PER_BLOCK // (data_registers(workload, plan) + _SPARE)
+    threads = REGISTERS_PER_BLOCK // (data + spare)
     return max(min(threads, LARGEST_BLOCK) // plan.threads, 1)
+
+
+def is_heavy(workload: Workload) -> bool:
+    """Whether a row has more results than a softmax's two, as with a variance. Every thread pays
+    for combining them, so a row should have fewer threads, in smaller blocks."""
+    return len(partial_results(workload.graph)) > 2
+
+
+def has_odd_weights(workload: Workload, plan: Plan) -> bool:
+    """Whether heavy 16-bit rows start anywhere in a vector, and so their weights do too."""
+    is_weighted = anchor(workload).itemsize == 2 and bool(workload.late)
+    return is_weighted and is_heavy(workload) and drifts(workload, plan)
+
+
+def _hoards_weights(workload: Workload, plan: Plan) -> bool:
+    """Left alone, the compiler loads all of these at once, into as many as 250 registers."""
+    is_held = plan.family == "rows" and not (plan.streamed or plan.packed)
+    return is_held and plan.items > 4 and has_odd_weights(workload, plan)

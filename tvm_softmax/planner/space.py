@@ -26,6 +26,8 @@ _SHARED_BYTES = 48 << 10
 MOST_STEPS = 256
 MOST_PARTIALS_PER_THREAD = 32
 _WORTH_PACKING = 32
+# One lane of a skewed tile holds no position, so it needs several.
+SKEWED_VECTOR, _FEWEST_SKEWED_LANES = 4, 8
 
 
 def widest_vector(workload: Workload, through_shared: bool = False) -> int:
@@ -40,9 +42,17 @@ def widest_vector(workload: Workload, through_shared: bool = False) -> int:
         return vector
     if anchor.strides[-1] != 1:
         return 1
-    if geometry.can_peel(workload):
-        return vector
-    return common_divisor(vector, workload.extents[-1], anchor.offset, *anchor.strides[:-1])
+    return vector if geometry.can_peel(workload) else geometry.aligned_vector(workload, vector)
+
+
+def widest_skewed(workload: Workload) -> int:
+    """The same for a tile whose lanes pass their vectors on, so that they need no alignment."""
+    anchor = geometry.anchor(workload)
+    is_run = workload.is_spatial and anchor.strides[-1] == 1 and anchor.itemsize > 1
+    is_run &= len(workload.reduced_dims) == 1
+    # A gather's table has nothing for the positions past the end.
+    is_able = is_run and all(each.role != "table" and each.repeats == 1 for each in workload.inputs)
+    return widest_vector(workload, through_shared=is_able)
 
 
 def widest_sides(workload: Workload) -> tuple[int, int]:
@@ -103,7 +113,9 @@ def verify(workload: Workload, device: Device, plan: Plan) -> str | None:
         sides = zip((plan.repeat, plan.vector), widest_sides(workload), strict=True)
         fits = all(widest % side == 0 for side, widest in sides) and plan.elements <= 128
         return None if fits else "its rectangles do not fit the arrays"
-    if plan.vector > (widest := widest_vector(workload, staged)):
+    may_skew = plan.family == "spatial" and plan.position_threads >= _FEWEST_SKEWED_LANES
+    widest = widest_skewed(workload) if may_skew else widest_vector(workload, staged)
+    if plan.vector > widest:
         return f"its vector is wider than the {widest} that the arrays' alignment allows"
     if plan.position_threads > (WARP if workload.is_spatial and not staged else 1):
         return "it has too many threads over positions"
@@ -239,6 +251,7 @@ def _direct_plans(workload: Workload, device: Device) -> Iterator[Plan]:
     vectors, positions = [widest], [1]
     if workload.is_spatial:
         vectors = _powers(max(widest // 4, 1), widest)
+        vectors += _powers(max(2 * widest, SKEWED_VECTOR), widest_skewed(workload))
         positions = _powers(1, WARP)
     layouts = itertools.product(_powers(64, LARGEST_BLOCK), vectors, positions, _powers(1, 4))
     for threads, vector, across, repeat in layouts:

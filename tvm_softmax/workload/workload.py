@@ -174,16 +174,17 @@ class Workload:
         )
         return replace(self, inputs=inputs, outputs=outputs, **changes)
 
-    def with_innermost(self, extent: Size) -> Workload:
-        """Another last extent, which the strides that span that dimension follow."""
+    def with_extent(self, extent: Size, dim: int = -1) -> Workload:
+        """Another extent, which the strides that span that dimension follow."""
+        extents, dim = [*self.extents], dim % len(self.extents)
+        old, extents[dim] = extents[dim], extent
 
-        def scaled(stride: Size) -> Size:
-            spans = exact_quotient(stride, self.extents[-1])
+        def scaled(own: int, stride: Size) -> Size:
+            spans = own != dim and exact_quotient(stride, old)
             return spans * extent if spans else stride
 
         return self.with_strides(
-            lambda o: (*map(scaled, o.strides[:-1]), o.strides[-1]),
-            extents=(*self.extents[:-1], extent),
+            lambda o: (scaled(*each) for each in enumerate(o.strides)), extents=tuple(extents)
         )
 
     def bind(self, values: Mapping[str, Size]) -> Workload:

@@ -1,0 +1,140 @@
+"""Tiles that move whole vectors over an odd inner size, and weights that are loaded in pairs."""
+
+import re
+
+import numpy as np
+import pytest
+import reference
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_right, examples, inputs_for, random, run_checked, run_planned, shifted
+
+import tvm_softmax as ts
+from tvm_softmax.api.operators import describe
+from tvm_softmax.cuda import toolkit
+from tvm_softmax.planner import choose
+from tvm_softmax.planner.devices import parse_device
+from tvm_softmax.planner.plan import Case, Plan, is_skewed
+from tvm_softmax.planner.space import candidates, verify
+from tvm_softmax.runtime.programs import BoundProgram, Program, bind
+from tvm_softmax.workload.layouts import dense
+from tvm_softmax.workload.sizes import symbol
+
+H100 = parse_device("sm_90")
+
+
+def workload_of(op, shape, dtype):
+    inputs = {name: dense(shape, dtype) for name in (("y", "dy") if "backward" in op else "x")}
+    if op.endswith("norm"):
+        inputs |= dict.fromkeys(("weight", "bias"), dense(shape[1:2], dtype))
+    return describe(op, inputs, 1)[0]
+
+
+@examples(40)
+@given(
+    st.sampled_from(["softmax", "log_softmax", "softmax_backward", "logsumexp", "reduce_sum"]),
+    st.sampled_from([("float16", 2), ("float16", 4), ("bfloat16", 8), ("float32", 4)]),
+    st.sampled_from([3, 27, 29, 31, 57, 123, 125]),
+    st.sampled_from([1, 2, 4]),
+    st.data(),
+)
+def test_any_layout_under_any_skewed_plan(op, dtype_and_vector, inner, along, data):
+    dtype, vector = dtype_and_vector
+    inputs = inputs_for(op, (2, 11, inner), dtype, 1)
+    for name, array in inputs.items():
+        inputs[name] = shifted(array, data.draw(st.integers(0, 3)))
+        if data.draw(st.booleans()):
+            inputs[name] = inputs[name][::-1, ::-1]
+    if op.endswith("softmax") and data.draw(st.booleans()):
+        inputs["mask"] = random(data.draw(st.sampled_from([(11, 1), (inner,), (11, inner)]))) > -2
+    repeat, parts, streamed = data.draw(
+        st.sampled_from([(1, 1, 0), (2, 1, 0), (1, 2, 0), (1, 1, 1)])
+    )
+    items = 3 if streamed else -(-11 // (along * parts))
+    plan = Plan("spatial", 64, vector, items, along, 8, repeat, parts, bool(streamed))
+    run_checked(op, inputs, 1, plan)
+
+
+def test_a_block_writes_only_its_own_positions():
+    whole = random((2, 70, 250))
+    x, beside = whole[..., 3:246], whole.copy()
+    assert run_checked("softmax", {"x": x}, 1, out=x).vector == 4
+    beside[..., 3:246] = x
+    assert whole.tobytes() == beside.tobytes()
+
+
+@pytest.mark.parametrize(("op", "dtype"), [("softmax", "float32"), ("layer_norm", "float16")])
+def test_an_image_has_the_same_bits_wherever_it_stands(op, dtype):
+    x = np.repeat(random((1, 259, 121), dtype), 4, 0)
+    function = ts.rowwise(lambda x: getattr(ts.ops, op)(x, 1))
+    result, plan = run_planned(function, x)
+    assert (plan.vector, plan.parts, plan.packed) == (4, *{4: (4, False), 2: (2, True)}[x.itemsize])
+    assert (result == result[0]).all()
+    if op == "softmax":
+        assert_right(op, {"x": x}, result, 1)
+    else:
+        assert reference.error_ratio(result, *reference.norm(x, 1)) <= 1
+
+
+def test_symbolic_sizes_reach_a_skewed_tile_with_any_number_of_positions():
+    kernel = ts.build("softmax", (2, 64, "pixels"), axis=1)
+    for pixels in (1, 2, 125):
+        x = random((2, 64, pixels))
+        assert_right("softmax", {"x": x}, kernel(x), 1)
+        assert kernel.plan.vector == 4
+
+
+def test_a_skewed_tile_reads_nothing_of_an_empty_axis():
+    workload = workload_of("logsumexp", (2, symbol("n"), 121), "float32")
+    plan = Plan("spatial", 64, 4, 2, 2, 32)
+    bound = BoundProgram(Program(workload, (Case(plan),), "int64", "sm_90"), {"n": 0})
+    result = np.zeros((2, 121), "float32")
+    start = result.ctypes.data
+    bound.run_on_emulator([start + (1 << 20), start], [(start, start + result.nbytes)])
+    assert (result == -np.inf).all()
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "skewed", "not_skewed"),
+    [
+        ("softmax", "float32", (64, 1001), (63, 1001)),
+        ("softmax", "float32", (1024, 1002), (1025, 1002)),
+        ("softmax", "float32", (300, 93), (300, 91)),
+        ("softmax", "float32", (300, 187), (300, 185)),
+        ("softmax", "float16", (129, 1001), (128, 1001)),
+        ("softmax", "float16", (1664, 1001), (1665, 1001)),
+        ("softmax", "float16", (300, 1001), (300, 1002)),
+        ("layer_norm", "bfloat16", (257, 1001), (256, 1001)),
+    ],
+)
+def test_both_sides_of_each_threshold(op, dtype, skewed, not_skewed):
+    for sizes in (skewed, not_skewed):
+        workload = workload_of(op, (4, *sizes), dtype)
+        assert is_skewed(workload, choose(workload, H100)) == (sizes == skewed)
+
+
+def test_tuners_try_skewed_tiles_where_the_planner_does_not_and_only_in_one_kernel():
+    workload = workload_of("softmax_backward", (4, 300, 1001), "float32")
+    assert not is_skewed(workload, choose(workload, H100))
+    assert {p.family for p in candidates(workload, H100) if is_skewed(workload, p)} == {"spatial"}
+    assert "wider" in verify(workload, H100, Plan("spatial", 256, 4, 5, 64, 4))
+
+
+@pytest.mark.parametrize(("items", "loads_pairs"), [(3, False), (4, True)])
+def test_weights_of_odd_rows(items, loads_pairs):
+    x, weight = random((9, 1499), "float16"), shifted(random(1499, "float16", 1), 1)
+    function = ts.rowwise(lambda x, w: ts.ops.layer_norm(x, weight=w))
+    plan = Plan("rows", 64, 8, items, 64)
+    result, _ = run_planned(function, x, weight, pick=lambda *_: plan)
+    assert reference.error_ratio(result, *reference.norm(x, 1, weight)) <= 1
+    source = bind(workload_of("layer_norm", x.shape, "float16"), plan, "sm_90").program.source
+    assert bool(re.search(r"\(uint\*\)weight_ptr", source)) == loads_pairs
+
+
+@pytest.mark.parametrize(("width", "threads"), [(2049, 64), (2057, 64), (4105, 128), (8201, 256)])
+def test_an_odd_norm_takes_few_threads_and_bounds_their_registers(width, threads):
+    workload = workload_of("layer_norm", (64, width), "bfloat16")
+    plan = choose(workload, H100)
+    assert plan.axis_threads == threads
+    (kernel,) = toolkit.resources(bind(workload, plan, "sm_90").program.source, "sm_90").values()
+    assert kernel.registers <= 128
