@@ -4,10 +4,12 @@ import bisect
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from reference import OPS
-from support import WAYS, inputs_for, random, run_checked, shifted
+from support import WAYS, inputs_for, random, run_checked, run_planned, shifted
 
+import tvm_softmax as ts
 from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import emulator, gpu
 from tvm_softmax.planner import choose
@@ -187,3 +189,18 @@ def test_64_bit_indices(way, monkeypatch):
 @pytest.mark.emulator
 def test_the_emulator_stands_for_a_card_with_clusters():
     assert gpu.default_device().largest_cluster > 1
+
+
+@pytest.mark.parametrize(("inner", "blocks"), [(36, 3), (108, 9), (112, 10)])
+def test_a_16_bit_reductions_tiles_run_on_where_they_would_be_idle(inner, blocks):
+    x, each_slice = random((5, 9, inner), "float16"), random((5, 9, 1), "float16", seed=1)
+    function = ts.rowwise(lambda x, weight: ts.ops.reduce_max(x + weight, 1))
+    plan, launches = Plan("spatial", 64, 4, 2, 8, 8, repeat=2), []
+
+    def pick(workload, device):
+        launches.extend(bind(workload, plan, device.arch).launches)
+        return plan
+
+    result, _ = run_planned(function, x, each_slice, pick=pick)
+    np.testing.assert_array_equal(result, (x + each_slice).max(1))
+    assert launches[0].grid[0] == blocks

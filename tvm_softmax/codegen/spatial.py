@@ -34,6 +34,10 @@ class SpatialTile(Tile):
         plan = self.plan
         tiles = geometry.position_tiles(self.workload, plan, self.context.sizes)
         group = self.row_block * plan.groups + self.group
+        if geometry.wraps(self.workload, plan):
+            inner = self.context.size(self.workload.extents[-1] // plan.vector)
+            vector = (group * plan.repeat + repeat) * plan.position_threads + self.position_thread
+            return tirx.truncdiv(vector, inner), tirx.truncmod(vector, inner) * plan.vector
         run = tirx.truncmod(group, tiles) * plan.repeat + repeat
         vector = run * (geometry.run_of(self.workload, plan) // plan.vector)
         return tirx.truncdiv(group, tiles), (vector + self.position_thread) * plan.vector
@@ -75,7 +79,8 @@ class SpatialTile(Tile):
         def place(operand: Operand) -> Place:
             found = self.place(operand, lambda _, item: self.along_axis(item), plan.vector)
             # A weight's loads differ only in their predicates, which the compiler does not merge.
-            return found._replace(is_shared=operand.strides[-1] == 0)
+            dims = self.workload.kept_dims if geometry.wraps(self.workload, plan) else [-1]
+            return found._replace(is_shared=not any(operand.strides[dim] for dim in dims))
 
         return Fragment(
             (plan.repeat, plan.items, plan.vector),

@@ -169,6 +169,19 @@ def position_tiles(workload: Workload, plan: Plan, values: Mapping[str, Any]) ->
     return ceil_div(evaluate(workload.extents[-1], values), run_of(workload, plan) * plan.repeat)
 
 
+def wraps(workload: Workload, plan: Plan) -> bool:
+    """Whether tiles run on from one slice's positions into the next's, as they would otherwise be
+    over an eighth idle. Only 16-bit elements are short of lanes, and blocks that wrote a part of a
+    slice each would share sectors."""
+    inner = workload.extents[-1]
+    if plan.family != "spatial" or not isinstance(inner, int) or is_skewed(workload, plan):
+        return False
+    if workload.kind != "reduce" or workload.lead.itemsize != 2:
+        return False
+    padded = position_tiles(workload, plan, {}) * run_of(workload, plan) * plan.repeat
+    return 8 * inner < 7 * padded
+
+
 def run_of(workload: Workload, plan: Plan) -> int:
     """How many positions lie side by side in a tile's lanes. Skewed, they meet one more vector."""
     return (plan.position_threads - is_skewed(workload, plan)) * plan.vector
@@ -252,6 +265,8 @@ def row_blocks(workload: Workload, plan: Plan, values: Mapping[str, Any]) -> Any
         )
     if plan.family == "short-rows":
         return ceil_div(rows, slices_per_block(workload, plan) * evaluate(workload.inner, {}))
+    if wraps(workload, plan):
+        return ceil_div(rows, plan.groups * plan.repeat * run_of(workload, plan))
     if workload.is_spatial:
         outer = evaluate(product(workload.extents[d] for d in workload.kept_dims[:-1]), values)
         return ceil_div(outer * position_tiles(workload, plan, values), plan.groups)
