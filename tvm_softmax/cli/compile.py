@@ -40,7 +40,7 @@ def _print_changes(module: Any) -> None:
     print(f"GPU functions with our schedules: {len(ours)} of {len(functions)}.")
     for name, words in ours.items():
         first, *others = str(words).split("; ")
-        print(f"  {name}: {first}" + f"; {len(others)} more plans for longer rows" * bool(others))
+        print(f"  {name}: {first}" + f"; {len(others)} more plans for other sizes" * bool(others))
     if len(ours) < len(functions):
         print("`tvm-softmax audit --pipeline ours` says why the rest are left to TVM.")
 
