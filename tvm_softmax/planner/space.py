@@ -265,6 +265,8 @@ def _direct_plans(workload: Workload, device: Device) -> Iterator[Plan]:
 def _suits_positions(workload: Workload, vector: int, across: int, repeat: int) -> bool:
     """Whether a tile reads whole sectors and is not mostly padding."""
     inner = ceil_power_of_two(evaluate(workload.extents[-1], {}))
+    if vector > widest_vector(workload) and across < _FEWEST_SKEWED_LANES:
+        return False
     itemsize = geometry.anchor(workload).itemsize
     whole_sectors = min(32 // itemsize, inner) <= across * vector
     return whole_sectors and across * vector * repeat <= inner and repeat * vector <= 8
