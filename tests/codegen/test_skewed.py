@@ -12,6 +12,7 @@ from support import assert_right, examples, inputs_for, random, run_checked, run
 import tvm_softmax as ts
 from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import toolkit
+from tvm_softmax.kernels.display import why
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.planner.plan import Case, Plan, is_skewed
@@ -138,3 +139,9 @@ def test_an_odd_norm_takes_few_threads_and_bounds_their_registers(width, threads
     assert plan.axis_threads == threads
     (kernel,) = toolkit.resources(bind(workload, plan, "sm_90").program.source, "sm_90").values()
     assert kernel.registers <= 128
+
+
+def test_a_kernel_says_why_its_tile_is_skewed():
+    for inner in (243, 244):
+        workload = workload_of("softmax", (2, 70, inner), "float32")
+        assert ("shuffle" in why(workload, choose(workload, H100))) == (inner == 243)

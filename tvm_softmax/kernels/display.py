@@ -73,6 +73,8 @@ def listing(workload: Workload, names: Mapping[str, str]) -> str:
 def why(workload: Workload, plan: Plan) -> str:
     """What the planner sees in a workload when it picks such a plan."""
     reasons = [_WHY[plan.family]]
+    if geometry.is_skewed(workload, plan):
+        reasons.append("Positions start anywhere in a vector, so lanes shuffle aligned ones.")
     if plan.cluster > 1:
         reasons.append(f"{plan.cluster} blocks share each row through their shared memory.")
     if plan.streamed:
