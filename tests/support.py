@@ -113,11 +113,11 @@ def python(program, *arguments, **environment):
     return done
 
 
-def ptx(source):
+def ptx(source, *options):
     """What the compiler hands to the assembler."""
     from cuda.bindings import nvrtc
 
-    flags = ["--gpu-architecture=compute_90", "-default-device"]
+    flags = ["--gpu-architecture=compute_90", "-default-device", *options]
     flags += [f"-I{folder}" for folder in toolkit.header_folders()]
     lean = toolkit._PRELUDE.sub(toolkit._INTEGER_TYPES, source)
     _, program = nvrtc.nvrtcCreateProgram(lean.encode(), b"kernels.cu", 0, [], [])

@@ -80,6 +80,16 @@ def _nan_wins(kind: str) -> str:
     return _helper(name, "float x, float y", f"{kind}.NaN", 800, exact) + wide
 
 
+def _exact(name: str) -> str:
+    names = "xy" if name == "powf" else "x"
+    parameters, call = ", ".join(f"float {each}" for each in names), f"{name}({', '.join(names)})"
+    head = f"__forceinline__ __device__ float ts_exact_{name}({parameters})"
+    return (
+        f'#if __USE_FAST_MATH__\nextern "C" __device__ float __nv_{name}({parameters});\n'
+        f"{head} {{ return __nv_{call}; }}\n#else\n{head} {{ return {call}; }}\n#endif\n"
+    )
+
+
 # Asking for single instructions here keeps fast math away from all other code.
 _HELPERS = {f"ts_{kind}_nan": _nan_wins(kind) for kind in ("max", "min")} | {
     f"ts_{op}": _helper(f"ts_{op}", "float x", f"{op}.approx.ftz", 0, f"__flush_to_zero({exact})")
@@ -97,6 +107,20 @@ __forceinline__ __device__ bool ts_is_nan(float x) {
 }
 #endif
 """
+# A model's fast math replaces these with coarser approximations, which break the promised accuracy.
+_APPROXIMATED = (
+    "sinf",
+    "cosf",
+    "tanf",
+    "tanhf",
+    "expf",
+    "exp10f",
+    "logf",
+    "log2f",
+    "log10f",
+    "powf",
+)
+_HELPERS |= {f"ts_exact_{name}": _exact(name) for name in _APPROXIMATED}
 
 
 def _literal(value: Any, dtype: str) -> str:
@@ -116,7 +140,8 @@ def _formula(node: Expression, args: Sequence[str]) -> str:
     if op in _OPERATORS:
         return f"{args[0]} {_OPERATORS[op]} {args[1]}"
     if op == "extern" or (op in MATH and is_float(node.dtype)):
-        return f"{node.value or op + suffix}({', '.join(args)})"
+        name = node.value or op + suffix
+        return f"{'ts_exact_' * (name in _APPROXIMATED)}{name}({', '.join(args)})"
     if op == "not":
         return ("!" if node.dtype == "bool" else "~") + args[0]
     if op == "popcount":
@@ -161,7 +186,8 @@ def _function(
     parameters = ", ".join(f"{C_TYPES[node.dtype]} {name}" for node, name in given.items())
     head = ""
     for name, source in _HELPERS.items():
-        head += f"#ifndef {name.upper()}\n#define {name.upper()}\n{source}#endif\n" * (name in body)
+        if f"{name}(" in body:
+            head += f"#ifndef {name.upper()}\n#define {name.upper()}\n{source}#endif\n"
     digest = hashlib.sha256(f"{dtype}{parameters}{body}".encode()).hexdigest()[:12]
     name = f"ts_{label}_{digest}"
     return device_function(register_dtype(dtype), name, parameters, body, *args, head=head)
