@@ -121,9 +121,11 @@ def test_tuners_try_skewed_tiles_where_the_planner_does_not_and_only_in_one_kern
     assert "wider" in verify(workload, H100, Plan("spatial", 256, 4, 5, 64, 4))
 
 
-@pytest.mark.parametrize(("items", "loads_pairs"), [(3, False), (4, True)])
-def test_weights_of_odd_rows(items, loads_pairs):
-    x, weight = random((9, 1499), "float16"), shifted(random(1499, "float16", 1), 1)
+@pytest.mark.parametrize(
+    ("width", "items", "loads_pairs"), [(1499, 3, False), (1499, 4, True), (1498, 3, True)]
+)
+def test_weights_of_odd_rows(width, items, loads_pairs):
+    x, weight = random((9, width), "float16"), shifted(random(width, "float16", 1), width % 2)
     function = ts.rowwise(lambda x, w: ts.ops.layer_norm(x, weight=w))
     plan = Plan("rows", 64, 8, items, 64)
     result, _ = run_planned(function, x, weight, pick=lambda *_: plan)

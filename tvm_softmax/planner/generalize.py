@@ -97,4 +97,6 @@ def _divisor_to_keep(workload: Workload, plan: Plan, dim: int) -> int:
     )
     widest = [VECTOR_BYTES // size] * (is_written_in_tiles and plan.vector * size > 4)
     extent = evaluate(workload.extents[dim], {})
-    return next(n for n in (*widest, plan.vector, 1) if extent % n == 0)
+    # The rows then start at whole words of their weights, which halves the loads of those.
+    pairs = [2] * (size == 2 and can_peel(workload) and bool(workload.late) and plan.vector > 2)
+    return next(n for n in (*widest, plan.vector, *pairs, 1) if extent % n == 0)
