@@ -291,6 +291,17 @@ def test_a_packed_tile_in_a_model_is_right_and_does_not_take_the_read_only_path(
     assert reference.check("softmax", {"x": x}, Built(module)(x), 1) <= 1
 
 
+@pytest.mark.parametrize(("rows", "asks"), [(1 << 14, True), ((1 << 14) + 1, False), ("n", True)])
+def test_a_norm_of_one_wave_asks_for_its_weights_first(rows, asks):
+    inputs = ((rows, 128), F32), ((128,), F32), ((128,), F32)
+    module = module_of(lambda *each: op.nn.layer_norm(*each, -1), *inputs)
+    assert ("ts_prefetch" in str(ts.relax.pipeline(target())(module))) == asks
+    if rows == "n":
+        x, weight = normal(9, 128), normal(128)
+        exact = reference.norm(x, 1, weight, weight)
+        assert reference.error_ratio(Built(module)(x, weight, weight), *exact) <= 1
+
+
 @pytest.mark.parametrize("batch", [2, "n"])
 def test_a_transpose_that_remains_is_tiled(batch):
     built = Built(module_of(lambda x: op.permute_dims(x, [0, 2, 1]), ((batch, 68, 16), F32)))

@@ -173,6 +173,20 @@ def load(
     return Held(value, unit_of if ITEMSIZE[place.dtype] == per_unit == 2 else None)
 
 
+def prefetch(stages: Stages, fragment: Fragment, operand: Operand, wanted: Stage) -> None:
+    """Asks the cache for the operand's vectors, which takes no registers."""
+    place, memory = (
+        fragment.place(operand),
+        stages.view(operand.name, f"uint{8 * operand.itemsize}"),
+    )
+
+    def ask(repeat: Expr, item: Expr) -> Expr:
+        exists = te.all(wanted(), fragment.exists(repeat, item))
+        return intrinsics.prefetch(memory(place.start(repeat, item)), exists)
+
+    stages.effect("prefetch", ask, fragment.shape[:2])
+
+
 def keep_writable(stages: Stages, operand: Operand) -> None:
     """In a model TVM marks inputs `__restrict__`, so they come through the read-only cache path.
     That costs 15% where packed tiles share sectors."""

@@ -7,6 +7,7 @@ from functools import partial
 
 from tvm import te
 
+from ..ops.compat import tirx
 from ..support.dtypes import widened
 from ..workload.expressions import Expression, apply, cast
 from ..workload.graph import Reduction
@@ -19,6 +20,9 @@ from .intrinsics import Expr
 from .stages import Stage
 from .tile import Reach, Tile
 from .values import Known, Loaded
+
+# About what a large GPU runs at once.
+_ONE_WAVE_THREADS = 1 << 17
 
 
 def row_inputs(tile: Tile) -> Known:
@@ -47,6 +51,20 @@ def load(tile: Tile, fragments: Sequence[Fragment]) -> list[Loaded]:
     # All loads come before any use, so that they are in flight together.
     loaded = [Loaded(each, _load(tile, each, tile.workload.early)) for each in fragments]
     return [_with_shared(tile, each) for each in loaded] if tile.common else loaded
+
+
+def prefetch_late(tile: Tile, fragment: Fragment) -> None:
+    """A model's build loads weights only once a row is reduced. Where all blocks start together,
+    none has brought them into the cache, and that second wait can add 60%. Only the first block
+    asks: the requests of all would queue for the same lines."""
+    threads = tirx.const(1, "int64") * tile.stages.blocks * tile.plan.threads
+    is_one_wave = threads <= _ONE_WAVE_THREADS
+    if isinstance(is_one_wave, tirx.IntImm) and not is_one_wave.value:
+        return
+    for operand in tile.workload.late:
+        access.prefetch(
+            tile.stages, fragment, operand, lambda: te.all(is_one_wave, tile.row_block < 1)
+        )
 
 
 def _with_shared(tile: Tile, loaded: Loaded) -> Loaded:

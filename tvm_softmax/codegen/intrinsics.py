@@ -104,6 +104,15 @@ def escape(element: Expr) -> Expr:
     return device_function("void", "ts_escape", "const void* array", body, address_of(element))
 
 
+def prefetch(element: Expr, wanted: Expr) -> Expr:
+    ask = 'asm volatile("prefetch.global.L1 [%0];" :: "l"(element));'
+    body, parameters = (
+        f"#ifdef __CUDACC__\nif (wanted) {ask}\n#endif",
+        "const void* element, bool wanted",
+    )
+    return device_function("void", "ts_prefetch", parameters, body, address_of(element), wanted)
+
+
 def store_between(first: Expr, units: list[Expr], low: Expr, high: Expr, wanted: Expr) -> Expr:
     """Stores lanes `low` to `high` of the vector that starts at the element `first`. The parts of a
     sector must go close together in time, which separate stages would not do."""

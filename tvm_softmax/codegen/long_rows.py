@@ -100,7 +100,10 @@ def one_kernel(tile: Tile) -> None:
     tile.stages.resident = resident_blocks(tile.workload, plan, tile.context.in_model)
     if plan.packed and tile.context.in_model and tile.workload.is_spatial:
         access.keep_writable(tile.stages, tile.workload.lead)
-    loaded = [] if plan.streamed else core.load(tile, [*tile.chunk(), *tile.edges()])
+    fragments = [] if plan.streamed else [*tile.chunk(), *tile.edges()]
+    if fragments and tile.context.in_model and not tile.workload.is_spatial:
+        core.prefetch_late(tile, fragments[0])
+    loaded = core.load(tile, fragments)
     known = core.row_inputs(tile)
     for round in rounds(graph) if is_cluster or plan.streamed else [whole(graph)]:
         own = (
