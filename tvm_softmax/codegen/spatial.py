@@ -6,7 +6,7 @@ from tvm import te
 
 from ..ops.compat import tirx
 from ..planner import plan as geometry
-from ..workload.sizes import product
+from ..workload.sizes import evaluate, product
 from ..workload.workload import Operand
 from . import intrinsics
 from .access import Fragment, Place
@@ -35,7 +35,7 @@ class SpatialTile(Tile):
         tiles = geometry.position_tiles(self.workload, plan, self.context.sizes)
         group = self.row_block * plan.groups + self.group
         if geometry.wraps(self.workload, plan):
-            inner = self.context.size(self.workload.extents[-1] // plan.vector)
+            inner = self.context.size(evaluate(self.workload.extents[-1], {}) // plan.vector)
             vector = (group * plan.repeat + repeat) * plan.position_threads + self.position_thread
             return tirx.truncdiv(vector, inner), tirx.truncmod(vector, inner) * plan.vector
         run = tirx.truncmod(group, tiles) * plan.repeat + repeat
