@@ -178,7 +178,7 @@ def test_maps_at_every_tail_length(op, dtype):
 
 @pytest.mark.parametrize("way", ["spatial", "spatial-flat", "short-rows", "rows-odd", "split"])
 def test_64_bit_indices(way, monkeypatch):
-    monkeypatch.setattr("tvm_softmax.planner.plan._LARGEST_INT32_OFFSET", 0)
+    monkeypatch.setattr("tvm_softmax.planner.addressing._LARGEST_INT32_OFFSET", 0)
     family, shape, axis = WAYS[way]
     assert run_checked("softmax", {"x": random(shape)}, axis).family == family
     workload, _ = describe("softmax", {"x": dense(shape, "float32")}, axis)

@@ -10,8 +10,7 @@ from support import examples, inputs_for, random, run_checked, shifted
 
 from tvm_softmax.api.operators import describe
 from tvm_softmax.cuda import gpu
-from tvm_softmax.planner import choose, choose_cases
-from tvm_softmax.planner import plan as geometry
+from tvm_softmax.planner import addressing, choose, choose_cases, geometry
 from tvm_softmax.planner.devices import parse_device
 from tvm_softmax.planner.generalize import generalize
 from tvm_softmax.planner.space import candidates, verify
@@ -66,7 +65,7 @@ def test_the_planners_choice_is_valid_at_any_size(op, dtype, outer, length, inne
     for launch in geometry.launches(workload, plan, {}):
         launch.check()
     assert (geometry.workspace_elements(workload, plan, {}) > 0) == (plan.family == "split")
-    assert geometry.index_dtype(workload) == "int64" or outer * length * inner < 1 << 31
+    assert addressing.index_dtype(workload) == "int64" or outer * length * inner < 1 << 31
     general, sizes = generalize(workload, plan)
     assert general.bind(sizes) == workload
 

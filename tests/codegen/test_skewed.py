@@ -15,7 +15,8 @@ from tvm_softmax.cuda import toolkit
 from tvm_softmax.kernels.display import why
 from tvm_softmax.planner import choose
 from tvm_softmax.planner.devices import parse_device
-from tvm_softmax.planner.plan import Case, Plan, is_skewed
+from tvm_softmax.planner.geometry import is_skewed
+from tvm_softmax.planner.plan import Case, Plan
 from tvm_softmax.planner.space import candidates, verify
 from tvm_softmax.runtime.programs import BoundProgram, Program, bind
 from tvm_softmax.workload.layouts import dense

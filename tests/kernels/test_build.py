@@ -212,7 +212,7 @@ def test_symbolic_images_get_the_plans_and_the_bits_of_static_ones(op):
 
 
 def test_symbolic_sizes_past_32_bits_take_the_last_kernel(monkeypatch):
-    monkeypatch.setattr("tvm_softmax.planner.plan._LARGEST_INT32_OFFSET", 2 * 3 * 400)
+    monkeypatch.setattr("tvm_softmax.planner.addressing._LARGEST_INT32_OFFSET", 2 * 3 * 400)
     kernel = ts.build("softmax", ("n", 3, "w"), axis=1)
     for batch, vector in (2, 4), (3, 1):
         x = random((batch, 3, 400))

@@ -10,8 +10,7 @@ from typing import Any
 from tvm import te
 
 from ..ops.compat import tirx
-from ..planner import cells
-from ..planner import plan as geometry
+from ..planner import cells, geometry
 from ..workload.expressions import Expression
 from ..workload.graph import RowGraph
 from ..workload.padding import Padding

@@ -10,8 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..ops.compat import tirx
-from ..planner import plan as geometry
-from ..planner import slices
+from ..planner import addressing, geometry, slices
 from ..planner.plan import WORKSPACE, Plan
 from ..workload.expressions import Expression
 from ..workload.merging import whole
@@ -80,7 +79,7 @@ def store_result(context: Context, tile: Tile, result: Expression, own: Stage) -
 def _load_result(
     context: Context, run: _SliceTile, fragment: Fragment, result: Expression
 ) -> Stage:
-    inner, anchor = evaluate(context.workload.extents[-1], {}), geometry.anchor(run.workload)
+    inner, anchor = evaluate(context.workload.extents[-1], {}), addressing.anchor(run.workload)
 
     def first_position(repeat: Expr) -> Expr:
         start = fragment.place(anchor).start(repeat, context.size(0))

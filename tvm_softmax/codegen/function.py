@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..ops.compat import HAS_S_TIR, allocating, dtype_of, tirx
-from ..planner import plan as geometry
+from ..planner import addressing, geometry
 from ..planner.order import drifts
 from ..planner.plan import WORKSPACE, Case
 from ..workload.padding import Padding
@@ -75,7 +75,7 @@ def launching(
     allocated otherwise. `sizes` gives each symbolic size; their type is that of the indices.
     Each kernel's schedule is appended to `schedules`.
     """
-    index_dtype = next(map(dtype_of, sizes.values()), None) or geometry.index_dtype(workload)
+    index_dtype = next(map(dtype_of, sizes.values()), None) or addressing.index_dtype(workload)
     scalars = {each.name: operands[each.name] for each in workload.inputs if each.role == "scalar"}
     body = tirx.Evaluate(0)
     facts = sizes, scalars, index_dtype, Padding(workload), workload.length, [*sizes.values()]
@@ -92,9 +92,9 @@ def launching(
 
 def _in_32_bits(context: Context, multiple: int) -> Context:
     sizes = {name: size.astype("int32") for name, size in context.sizes.items()}
-    for name, dim in geometry.vector_sides(context.workload).items() if multiple > 1 else ():
+    for name, dim in addressing.vector_sides(context.workload).items() if multiple > 1 else ():
         sizes[name] = evaluate(context.workload.extents[dim], sizes) // multiple
-    workload = geometry.in_multiples(context.workload, multiple)
+    workload = addressing.in_multiples(context.workload, multiple)
     return replace(context, workload=workload, sizes=sizes, index_dtype="int32")
 
 

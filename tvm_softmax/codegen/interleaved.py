@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..ops.compat import tirx
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..planner.interleaved import COMBINING_THREADS, as_positions
 from ..planner.plan import WORKSPACE, Plan
 from ..workload.expressions import Expression

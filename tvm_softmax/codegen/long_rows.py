@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tvm import te
 
-from ..planner import plan as geometry
+from ..planner import addressing
 from ..planner.plan import WARP
 from ..planner.registers import resident_blocks
 from ..workload.expressions import Expression
@@ -117,7 +117,7 @@ def one_kernel(tile: Tile) -> None:
     # A block's shared memory must outlive its peers' reads.
     if is_cluster:
         tile.stages.effect("cluster_done", intrinsics.cluster_done_reading)
-    elif tile.warps == 1 and geometry.straddles(tile.workload, VECTOR_BYTES):
+    elif tile.warps == 1 and addressing.straddles(tile.workload, VECTOR_BYTES):
         tile.stages.barrier()  # Only for speed: warps that share a sector then write it together.
     if loaded:
         core.write_rows(tile, known)

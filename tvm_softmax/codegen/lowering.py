@@ -20,7 +20,8 @@ from tvm.tirx.build import codegen_build, split_host_device_mods, tir_to_runtime
 
 from ..cuda import toolkit
 from ..planner.devices import CUDA_LIMITS
-from ..planner.plan import WORKSPACE, Case, Launch, workspace_dtype
+from ..planner.geometry import workspace_dtype
+from ..planner.plan import WORKSPACE, Case, Launch
 from ..support.forking import unforked
 from ..workload.expressions import constant
 from ..workload.layouts import Layout

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tvm import te
 
-from ..planner import plan as geometry
+from ..planner import addressing, geometry
 from ..workload.sizes import ceil_div
 from .access import Fragment
 from .intrinsics import Expr
@@ -30,7 +30,7 @@ class RowTile(Tile):
 
     def _head(self, repeat: Expr) -> Expr:
         """How far the row's first whole vector is from its start."""
-        anchor = geometry.anchor(self.workload)
+        anchor = addressing.anchor(self.workload)
         # Where every input is gathered, the anchor is a stand-in with no address.
         is_contiguous = anchor in self.row_starts and anchor.strides[-1] == 1
         if not geometry.is_peeled(self.workload, self.plan) or not is_contiguous:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import te
 
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..support.dtypes import ITEMSIZE, register_dtype
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.merging import whole

@@ -17,7 +17,7 @@ from functools import reduce
 from tvm import te
 
 from ..ops.compat import tirx
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import magnitude, product
 from ..workload.workload import Operand

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import te
 
 from ..ops.compat import tirx
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..workload.sizes import evaluate, product
 from ..workload.workload import Operand
 from . import intrinsics

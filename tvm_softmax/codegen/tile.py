@@ -10,8 +10,8 @@ from typing import Any, Literal
 from tvm import te
 
 from ..ops.compat import tirx
-from ..planner import plan as geometry
-from ..planner.plan import WARP, Plan
+from ..planner import geometry
+from ..planner.plan import WARP, WORKSPACE, Plan
 from ..support.dtypes import ITEMSIZE, register_dtype
 from ..workload.expressions import Expression
 from ..workload.padding import Padding
@@ -242,4 +242,4 @@ class Tile:
     def in_workspace(self, dtype: str, slot: Expr) -> Expr:
         dtype = register_dtype(dtype)
         each = ITEMSIZE[geometry.workspace_dtype(self.workload)] // ITEMSIZE[dtype]
-        return self.stages.view(geometry.WORKSPACE, dtype)(slot * each)
+        return self.stages.view(WORKSPACE, dtype)(slot * each)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from tvm import te
 
-from ..planner import plan as geometry
+from ..planner import addressing, geometry
 from ..support.dtypes import widened
 from ..workload.expressions import cast
 from ..workload.layouts import VECTOR_BYTES
@@ -23,7 +23,7 @@ from .tile import Context, Tile
 
 class _TransposingTile(Tile):
     def __init__(self, context: Context) -> None:
-        self.across = geometry.transposed_dim(context.workload) or 0
+        self.across = addressing.transposed_dim(context.workload) or 0
         super().__init__(context, context.new_kernel(), parts=1)
 
     def coordinates(self, repeat: Expr) -> list[Expr]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..planner import choose_cases
 from ..planner.devices import Device
+from ..planner.geometry import launches, steps
 from ..planner.logs import plan_from
-from ..planner.plan import Case, Plan, launches, steps
+from ..planner.plan import Case, Plan
 from ..planner.records import PLANNER, Records, select
 from ..planner.space import MOST_STEPS, candidates, verify
 from ..workload.workload import Workload

@@ -9,7 +9,7 @@ from html import escape
 from typing import Any
 
 from ..cuda import toolkit
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..planner.plan import Plan
 from ..support.errors import DeviceError, MissingPartError
 from ..workload.expressions import Expression, is_reduction

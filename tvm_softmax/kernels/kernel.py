@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..cuda import gpu, toolkit
-from ..planner import plan as geometry
+from ..planner import addressing
 from ..planner.devices import Device
 from ..planner.plan import Case, Plan
 from ..planner.records import PLANNER
@@ -48,7 +48,9 @@ class Kernel:
         self._options, self._constants = options, dict(constants or {})
         workload = self._described(inputs)[0]
         cases, self._origin = choice.cases(workload)
-        self._program = Program(workload, cases, geometry.index_dtype(workload), self._device.arch)
+        self._program = Program(
+            workload, cases, addressing.index_dtype(workload), self._device.arch
+        )
         self._latest_sizes: tuple[tuple[str, int], ...] = ()
         self._binder = lru_cache(maxsize=256)(self._make_binder)
         self.source: str = self._program.source

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..codegen.lowering import flat_function
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..planner.interleaved import as_positions
 from ..planner.plan import Plan
 from ..relax.auditing.sampling import SECTOR_BYTES

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import evaluate
 from ..workload.workload import Workload
+from .addressing import anchor, in_multiples, transposed_dim, vector_sides
 from .axis import rows, short_rows
 from .buckets import for_any_length, is_image
 from .cells import is_resampling
 from .devices import Device
+from .geometry import is_skewed
 from .long_positions import interleaved
 from .order import order_matters
-from .plan import WARP, Case, Plan, anchor, in_multiples, is_skewed, transposed_dim, vector_sides
+from .plan import WARP, Case, Plan
 from .positions import spatial
 from .problem import BLOCK, DRAM_BURST_BYTES, SECTOR_BYTES, Problem
 from .resampled import resampled

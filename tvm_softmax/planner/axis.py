@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from . import plan as geometry
+from . import addressing, geometry
 from .buckets import SHORT_ROW_REGISTERS, pads_freely
 from .devices import PORTABLE_CLUSTER
 from .order import drifts
@@ -31,7 +31,7 @@ def short_rows(problem: Problem) -> Plan | None:
     vector = widest_vector(workload, through_shared=True)
     if workload.is_spatial:
         narrow = problem.is_narrow and length * inner <= _LARGEST_SLICE
-        odd = geometry.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP and length <= WARP
+        odd = addressing.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP and length <= WARP
         if not (narrow or odd) or _is_better_direct(problem, inner):
             return None
     else:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ..workload.padding import Padding
 from ..workload.workload import Workload
-from .plan import Plan, chunk, is_peeled
+from .geometry import chunk, is_peeled
+from .plan import Plan
 from .registers import registers_per_element
 
 # A short row takes twice the threads each time that its length passes this many registers' worth.

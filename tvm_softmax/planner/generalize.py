@@ -6,8 +6,10 @@ from ..workload.layouts import VECTOR_BYTES
 from ..workload.padding import Padding
 from ..workload.sizes import Size, common_divisor, evaluate, symbol
 from ..workload.workload import Operand, Workload
+from .addressing import anchor, can_peel, transposed_dim
 from .buckets import for_any_length, is_image
-from .plan import Plan, anchor, can_peel, chunk, transposed_dim
+from .geometry import chunk
+from .plan import Plan
 
 # Up to here an axis is a number of classes or channels, which seldom changes, and whose padding
 # the compiler can drop. Beyond, it is often a sequence length that grows with each call.

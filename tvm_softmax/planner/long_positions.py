@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from . import plan as geometry
-from . import slices
+from . import addressing, slices
 from .devices import PORTABLE_CLUSTER
 from .interleaved import COMBINING_THREADS, as_positions, can_interleave
 from .plan import WARP, Plan
@@ -51,7 +50,7 @@ def shared(problem: Problem) -> Iterator[Plan | None]:
     inner = problem.workload.inner
     # A tile of all the positions, with no lane idle, is one run of memory.
     is_run = problem.is_narrow and isinstance(inner, int) and inner == ceil_power_of_two(inner)
-    straddling = geometry.straddles(problem.workload, SECTOR_BYTES) and not is_run
+    straddling = addressing.straddles(problem.workload, SECTOR_BYTES) and not is_run
     # Narrow loads cost instructions and registers of their own.
     wanted = problem.elements_in(DATA_REGISTERS if vector == 4 else DATA_REGISTERS // 2)
     line, burst = (tile_of(problem, vector, n) for n in (LINE_BYTES, DRAM_BURST_BYTES))
@@ -60,7 +59,7 @@ def shared(problem: Problem) -> Iterator[Plan | None]:
     if straddling and (vector == 4 or problem.itemsize > 2):
         wide = tile_of(problem, vector, 2 * LINE_BYTES)
         yield spread(problem, wide, wanted, PORTABLE_CLUSTER if vector == 4 else None)
-        if problem.itemsize == 2 and geometry.straddles(problem.workload, VECTOR_BYTES):
+        if problem.itemsize == 2 and addressing.straddles(problem.workload, VECTOR_BYTES):
             yield spread(problem, wide, wanted)
     if vector * problem.itemsize == 2 and burst.position_threads == WARP:
         # Past this much, two-byte loads are slower than a second read.

@@ -6,7 +6,9 @@ from ..support.dtypes import is_float
 from ..workload.expressions import walk
 from ..workload.graph import RowGraph
 from ..workload.workload import Workload
-from .plan import WARP, Plan, anchor, is_peeled
+from .addressing import anchor
+from .geometry import is_peeled
+from .plan import WARP, Plan
 
 _ROUNDING = ("add", "sub", "mul", "div")
 

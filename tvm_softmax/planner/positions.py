@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two
-from . import plan as geometry
+from . import addressing
 from .long_positions import shared, streamed_positions, wide_pairs
 from .plan import WARP, Plan
 from .problem import (
@@ -101,7 +101,7 @@ def _reads_for_each_row(problem: Problem) -> bool:
     """As a loss's gradient does with its label. In 16 bits, that work shows as a heavy row's."""
     workload = problem.workload
     has_own = any(each.role == "rows" and each.strides[-1] for each in workload.inputs)
-    is_wide = not geometry.straddles(workload, SECTOR_BYTES)
+    is_wide = not addressing.straddles(workload, SECTOR_BYTES)
     return has_own and is_wide and problem.itemsize == 2 and problem.length > 2 * WARP
 
 
@@ -154,10 +154,10 @@ def _in_one_block(problem: Problem) -> Plan | None:
     if widest > itemsize and length * itemsize < 4 * widest and not workload.stored:
         vector = min(vector, VECTOR_BYTES // widest)  # The results are much of the traffic.
     most = max(held, vector)
-    if geometry.straddles(workload, VECTOR_BYTES) and not problem.computes_long:
+    if addressing.straddles(workload, VECTOR_BYTES) and not problem.computes_long:
         held = problem.elements_in(_DATA_REGISTERS_OF_NARROW_LOADS)
     # A sector that two blocks write at different times costs as much as several whole ones.
-    narrowest = LINE_BYTES * (2 if geometry.straddles(workload, SECTOR_BYTES) else 1)
+    narrowest = LINE_BYTES * (2 if addressing.straddles(workload, SECTOR_BYTES) else 1)
     plans = (tile_of(problem, vector, n, held) for n in TILE_BYTES if n >= narrowest)
     plan = next((each for each in plans if each.elements <= most), None)
     if plan is None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from ..workload.interpreter import MATH
 from ..workload.sizes import Size, Symbolic, ceil_div, evaluate, floor_power_of_two, product
 from ..workload.workload import Workload
-from . import plan as geometry
+from . import addressing, geometry
 from .devices import Device
 from .plan import Plan
 from .registers import is_heavy, registers_per_element
@@ -64,7 +64,7 @@ class Problem:
 
     @property
     def itemsize(self) -> int:
-        return geometry.anchor(self.workload).itemsize
+        return addressing.anchor(self.workload).itemsize
 
     @property
     def is_heavy(self) -> bool:

@@ -9,8 +9,10 @@ from ..workload.expressions import Expression, is_reduction
 from ..workload.merging import partial_results
 from ..workload.sizes import ceil_div
 from ..workload.workload import Workload
+from .addressing import anchor
+from .geometry import is_skewed
 from .order import drifts
-from .plan import LARGEST_BLOCK, Plan, anchor, is_skewed
+from .plan import LARGEST_BLOCK, Plan
 
 REGISTERS_PER_BLOCK = 65536
 _ROOMY, _SPARE = 64, 46

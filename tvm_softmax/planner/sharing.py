@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..workload.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
-from . import plan as geometry
+from . import geometry
 from .devices import PORTABLE_CLUSTER
 from .plan import Plan
 from .problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, Problem

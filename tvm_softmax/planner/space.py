@@ -11,8 +11,7 @@ from ..workload.layouts import VECTOR_BYTES
 from ..workload.merging import partial_results
 from ..workload.sizes import ceil_div, ceil_power_of_two, common_divisor, evaluate
 from ..workload.workload import Workload
-from . import cells, slices
-from . import plan as geometry
+from . import addressing, cells, geometry, slices
 from .devices import Device
 from .interleaved import COMBINING_THREADS, as_positions, can_interleave
 from .plan import LARGEST_BLOCK, WARP, Plan
@@ -32,7 +31,7 @@ SKEWED_VECTOR, _FEWEST_SKEWED_LANES = 4, 8
 
 def widest_vector(workload: Workload, through_shared: bool = False) -> int:
     """The most elements that a thread can take as one vector."""
-    anchor = geometry.anchor(workload)
+    anchor = addressing.anchor(workload)
     moving = [
         anchor,
         *(array for array in (*workload.early, *workload.stored) if array.strides[-1] == 1),
@@ -42,12 +41,12 @@ def widest_vector(workload: Workload, through_shared: bool = False) -> int:
         return vector
     if anchor.strides[-1] != 1:
         return 1
-    return vector if geometry.can_peel(workload) else geometry.aligned_vector(workload, vector)
+    return vector if addressing.can_peel(workload) else addressing.aligned_vector(workload, vector)
 
 
 def widest_skewed(workload: Workload) -> int:
     """The same for a tile whose lanes pass their vectors on, so that they need no alignment."""
-    anchor = geometry.anchor(workload)
+    anchor = addressing.anchor(workload)
     is_run = workload.is_spatial and anchor.strides[-1] == 1 and anchor.itemsize > 1
     is_run &= len(workload.reduced_dims) == 1
     # A gather's table has nothing for the positions past the end.
@@ -57,8 +56,8 @@ def widest_skewed(workload: Workload) -> int:
 
 def widest_sides(workload: Workload) -> tuple[int, int]:
     """The largest rectangle of a transposing map: along its output, and along its input."""
-    across, sides = geometry.transposed_dim(workload) or 0, []
-    for dim, array in ((across, geometry.anchor(workload)), (-1, workload.lead)):
+    across, sides = addressing.transposed_dim(workload) or 0, []
+    for dim, array in ((across, addressing.anchor(workload)), (-1, workload.lead)):
         sides.append(common_divisor(VECTOR_BYTES // max(array.itemsize, 2), workload.extents[dim]))
     return sides[0], sides[1]
 
@@ -151,7 +150,7 @@ def _families(workload: Workload, plan: Plan) -> list[str]:
     simple = plan.parts == 1 and not plan.streamed
     if workload.kind == "map":
         is_tiled = plan.position_threads > 1
-        fits = geometry.transposed_dim(workload) is not None if is_tiled else plan.repeat == 1
+        fits = addressing.transposed_dim(workload) is not None if is_tiled else plan.repeat == 1
         return ["map"] if simple and fits and plan.groups == 1 else []
     families = [family_of(workload, plan.parts, plan.streamed)]
     if plan.streamed and plan.parts > 1:
@@ -196,7 +195,7 @@ def candidates(workload: Workload, device: Device) -> list[Plan]:
         vector = widest_vector(workload)
         sizes = itertools.product(_powers(64, LARGEST_BLOCK), (1, 2, 4, 8))
         plans: Iterator[Plan] = (Plan("map", threads, vector, n, threads) for threads, n in sizes)
-        if geometry.transposed_dim(workload) is not None:
+        if addressing.transposed_dim(workload) is not None:
             repeat, vector = widest_sides(workload)
             shapes = itertools.product(_powers(64, 256), _powers(2, WARP), _powers(1, 8))
             plans = (
@@ -267,7 +266,7 @@ def _suits_positions(workload: Workload, vector: int, across: int, repeat: int) 
     inner = ceil_power_of_two(evaluate(workload.extents[-1], {}))
     if vector > widest_vector(workload) and across < _FEWEST_SKEWED_LANES:
         return False
-    itemsize = geometry.anchor(workload).itemsize
+    itemsize = addressing.anchor(workload).itemsize
     whole_sectors = min(32 // itemsize, inner) <= across * vector
     return whole_sectors and across * vector * repeat <= inner and repeat * vector <= 8
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..workload.layouts import VECTOR_BYTES
 from ..workload.sizes import ceil_div, ceil_power_of_two
-from . import plan as geometry
+from . import addressing
 from .plan import WARP, Plan
 from .problem import BLOCK, SECTOR_BYTES, SMALL_BLOCK, Problem
 
@@ -29,6 +29,6 @@ def tile_of(problem: Problem, vector: int, width: int, held: int | None = None) 
         least = min(SECTOR_BYTES // (across * size), ceil_power_of_two(problem.length))
         along = max(min(needed, along), least)
     # The warps of one block write their common sectors together.
-    smallest = BLOCK if geometry.straddles(problem.workload, VECTOR_BYTES) else SMALL_BLOCK
+    smallest = BLOCK if addressing.straddles(problem.workload, VECTOR_BYTES) else SMALL_BLOCK
     items = max(ceil_div(problem.length, along), 1)
     return Plan("spatial", max(along * across, smallest), vector, items, along, across, repeat)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from ..planner import plan as geometry
+from ..planner import addressing, geometry
 from ..planner.cells import is_resampling
-from ..planner.plan import Plan
+from ..planner.plan import WARP, Plan
 from ..planner.space import widest_vector
 from ..support.dtypes import is_float
 from ..workload.describing import describe
@@ -128,7 +128,7 @@ def _is_product(value: Expression) -> bool:
 
 
 def _is_worth_tiling(workload: Workload) -> bool:
-    across = geometry.transposed_dim(workload)
+    across = addressing.transposed_dim(workload)
     if across is None or any(each.role == "table" for each in workload.inputs):
         return False
     return min(magnitude(workload.extents[dim]) for dim in (across, -1)) >= _SHORTEST_TILED_SIDE
@@ -141,7 +141,7 @@ def _moves_whole_vectors(workload: Workload) -> bool:
         for array in (*workload.loaded, *workload.stored)
         if array.strides[-1] != 0 and array.repeats == 1
     ]
-    plan = Plan("map", geometry.WARP, widest_vector(workload), 1)
+    plan = Plan("map", WARP, widest_vector(workload), 1)
     floats = {array.dtype for array in moving if is_float(array.dtype)}
     return (
         plan.vector * max(array.itemsize for array in moving) >= VECTOR_BYTES

@@ -13,7 +13,7 @@ from tvm.runtime import _ffi_node_api
 
 from ..ops.reader import read_tensors
 from ..ops.stages import WIDENED_FROM, Tensor, known
-from ..planner.plan import index_dtype
+from ..planner.addressing import index_dtype
 from ..support.dtypes import FLOATS
 from ..workload.describing import describe
 from ..workload.expressions import NotRowWiseError

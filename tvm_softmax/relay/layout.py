@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tvm import te
 
-from ..planner import plan as geometry
+from ..planner import geometry
 from ..planner.plan import Plan
 from ..support.dtypes import FLOATS, ITEMSIZE
 from ..workload.layouts import VECTOR_BYTES

@@ -15,9 +15,9 @@ from typing import Any
 
 from ..cuda import emulator, gpu, toolkit
 from ..cuda.signatures import signatures
-from ..planner import plan as geometry
+from ..planner import addressing, geometry
 from ..planner.generalize import generalize
-from ..planner.plan import WORKSPACE, Case, Plan
+from ..planner.plan import WORKSPACE, Case, Launch, Plan
 from ..support import cache as disk
 from ..support.dtypes import ITEMSIZE
 from ..workload.workload import Workload
@@ -100,9 +100,9 @@ class BoundProgram:
         plain._overlaps, plain._launchers = False, {}
         return plain
 
-    def _kernels(self) -> list[tuple[str, geometry.Launch, _Picker]]:
+    def _kernels(self) -> list[tuple[str, Launch, _Picker]]:
         """Each kernel's name and launch, and what picks its arguments out of `_arguments`."""
-        kernels: list[tuple[str, geometry.Launch, _Picker]] = []
+        kernels: list[tuple[str, Launch, _Picker]] = []
         for index, launch in enumerate(self.launches, self._first_kernel):
             name = f"{self.program.workload.name}_kernel" + (f"_{index}" if index else "")
             parameters = signatures(self.program.source)[name].names
@@ -143,5 +143,5 @@ def bind(workload: Workload, plan: Plan, arch: str) -> BoundProgram:
     """The kernels for a workload of known sizes. Other sizes with the same plan share them."""
     general, sizes = generalize(workload, plan)
     return BoundProgram(
-        Program(general, (Case(plan),), geometry.index_dtype(workload), arch), sizes
+        Program(general, (Case(plan),), addressing.index_dtype(workload), arch), sizes
     )

@@ -6,7 +6,8 @@ Its sizes are compiled in, and TVM's own lowering marks every pointer `__restric
 from __future__ import annotations
 
 from ..codegen.lowering import cuda_target, flat_function, source_only, tirx
-from ..planner.plan import Case, Plan, index_dtype
+from ..planner.addressing import index_dtype
+from ..planner.plan import Case, Plan
 from ..workload.workload import Workload
 
 

@@ -16,8 +16,9 @@ from ..cuda.toolkit import TVM_OPTIONS
 from ..measure.arrays import Arrays
 from ..measure.byte_kernels import SOURCE
 from ..measure.machines import Launches, process_machine
+from ..planner.addressing import index_dtype
 from ..planner.logs import plan_from
-from ..planner.plan import Case, index_dtype
+from ..planner.plan import Case
 from ..runtime.programs import BoundProgram, Program, bind
 from ..support.errors import DeviceError
 from ..support.version import __version__

@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..ops.compat import tvm
-from ..planner import logs
-from ..planner import plan as geometry
+from ..planner import geometry, logs
 from ..planner.devices import Device
 from ..planner.plan import FAMILIES, Plan
 from ..workload.sizes import evaluate

@@ -1,0 +1,81 @@
+"""What a workload's layout allows any plan: where vectors may lie, and how wide offsets must be."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..workload.sizes import Symbolic, common_divisor, evaluate, symbol
+from ..workload.workload import Operand, Workload
+
+_LARGEST_INT32_OFFSET = 3 << 29
+
+
+def anchor(workload: Workload) -> Operand:
+    """The operand whose 16-byte boundaries the vectors follow."""
+    return workload.stored[0] if workload.stored else workload.lead
+
+
+def can_peel(workload: Workload) -> bool:
+    """Whether the ends of a row can go element by element, which leaves aligned vectors between."""
+    if workload.kind == "map":
+        return len(workload.extents) == 1
+    return workload.reduced_dims == [len(workload.extents) - 1]
+
+
+def aligned_vector(workload: Workload, vector: int) -> int:
+    """The most of `vector` that divides the innermost runs, and the places where they start."""
+    array = anchor(workload)
+    return common_divisor(vector, workload.extents[-1], array.offset, *array.strides[:-1])
+
+
+def straddles(workload: Workload, unit: int) -> bool:
+    """Whether the tiles of a spatial output may start inside a `unit` of that many bytes."""
+    if workload.kind != "normalize" or not workload.is_spatial:
+        return False
+    output = anchor(workload)
+    whole = unit // output.itemsize
+    return common_divisor(whole, output.offset, *output.strides[:-1]) < whole
+
+
+def transposed_dim(workload: Workload) -> int | None:
+    """The dimension that a map's output runs along, where its input runs along the last."""
+    *strides, last = anchor(workload).strides
+    is_turned = workload.kind == "map" and last != 1 and workload.lead.strides[-1] == 1
+    return strides.index(1) if is_turned and 1 in strides else None
+
+
+def vector_sides(workload: Workload) -> dict[str, int]:
+    """The dimensions of unknown size that vectors lie along, each by a new symbol."""
+    dims = {"multiples": -1, "multiples_across": transposed_dim(workload)}
+    sides = {name: dim for name, dim in dims.items() if dim is not None}
+    return {name: dim for name, dim in sides.items() if isinstance(workload.extents[dim], Symbolic)}
+
+
+def in_multiples(workload: Workload, multiple: int) -> Workload:
+    """With each of its `vector_sides` as that symbol times `multiple`."""
+    for name, dim in vector_sides(workload).items() if multiple > 1 else ():
+        workload = workload.with_extent(symbol(name, multiple), dim)
+    return workload
+
+
+def int32_conditions(workload: Workload, values: Mapping[str, Any]) -> list[Any]:
+    """What the symbolic sizes must meet for every offset to fit 32 bits, in dense arrays."""
+    spans = (
+        n * s for o in workload.operands for n, s in zip(workload.extents, o.strides, strict=True)
+    )
+    sizes = [workload.rows * workload.length, *spans, *(each.size for each in workload.inputs)]
+    reaches = (size for size in dict.fromkeys(sizes) if isinstance(size, Symbolic))
+    return [evaluate(size, values) <= _LARGEST_INT32_OFFSET for size in reaches]
+
+
+def index_dtype(workload: Workload) -> str:
+    """32 bits wherever every offset fits, with room for the threads that overhang the end."""
+    if workload.symbols:
+        return "int64"
+    extents = [evaluate(extent, {}) for extent in workload.extents]
+    reach = [evaluate(workload.rows, {}) * max(evaluate(workload.length, {}), 1)]
+    for array in workload.operands:
+        strides = (abs(evaluate(stride, {})) for stride in array.strides)
+        reach.append(sum((extent - 1) * s for extent, s in zip(extents, strides, strict=True)))
+    return "int32" if max(reach) <= _LARGEST_INT32_OFFSET else "int64"
