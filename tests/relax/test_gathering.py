@@ -145,6 +145,16 @@ def test_moves(batch, dtype):
         assert_close(built(x, y), right(x.astype(float), y.astype(float)))
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype"), [(131, 8, "float16"), ("n", 4, "float32"), ("n", 16, "float64")]
+)
+def test_short_rows_are_written_by_the_whole_block(rows, width, dtype):
+    built = Built(module_of(lambda x: op.repeat(x, 3, 1), ((rows, width), dtype)))
+    assert f"1 x {3 * width} elements" in built.ours[0]
+    x = normal(131, width, dtype=dtype)
+    np.testing.assert_array_equal(built(x), x.repeat(3, 1))
+
+
 def test_a_split_into_unequal_parts():
     x = normal(3, 40, dtype="float16")
     built = Built(module_of(lambda x: op.split(x, [8, 16, 35], 1), (x.shape, "float16")))

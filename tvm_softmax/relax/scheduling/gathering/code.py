@@ -11,6 +11,7 @@ from ....graph.layouts import VECTOR_BYTES
 from ....support.dtypes import ITEMSIZE, NARROW, widened
 from .polynomials import Polynomial, Variable
 
+THREADS = 128
 VECTOR_TYPE = """\
 #ifndef TS_VECTOR
 #define TS_VECTOR
@@ -48,7 +49,18 @@ class Code:
         # Whether each lane has a division of its own.
         self.divides_lanes = False
         self._made: dict[tuple[str, str], CExpr] = {}
+        self._staged_rows = ""
         self._within: set[tuple[Polynomial, Polynomial]] = set()
+
+    def limit_threads(self, count: Polynomial, is_staged: bool) -> None:
+        """`is_staged` if each writes a row, through shared memory. All must then stay to help."""
+        end = self.number(count).text
+        if is_staged:
+            self._staged_rows = end
+            self.lines.append(f"unsigned own = thread % {THREADS}; long long first = thread - own;")
+        self.lines.append(
+            f"if (thread >= {end}) {f'thread = {end} - 1' if is_staged else 'return'};"
+        )
 
     def _for_lanes(self, statement: str, step: int = 1) -> None:
         loop = f"for (int lane = 0; lane < {self.lanes}; lane += {step})"
@@ -188,7 +200,20 @@ class Code:
         place = f"({_memory_type(dtype)}*){array} + {self.number(offset.by_lanes[0]).text} + lane"
         kind = self._vectors(dtype, width) if width > 1 else _memory_type(dtype)
         whole = f"{kind}{{{{{', '.join(units)}}}}}" if width > 1 else units[0]
-        self._for_lanes(f"if ({guard.text}) *({kind}*)({place}) = {whole}", width)
+        if not self._staged_rows:
+            self._for_lanes(f"if ({guard.text}) *({kind}*)({place}) = {whole}", width)
+            return
+        # An odd pitch spreads the rows over the banks.
+        count, at = self.lanes // width, f"(lane / {width} * {THREADS} + own)"
+        pitch, row = count | 1, f"{at} / {count}"
+        self.lines.append(f"__shared__ {kind} {name}_rows[{THREADS * pitch}];")
+        self._for_lanes(f"{name}_rows[own * {pitch} + lane / {width}] = {whole}", width)
+        self.lines.append("__syncthreads();")
+        self._for_lanes(
+            f"if (first + {row} < {self._staged_rows}) (({kind}*){array})[first * {count} + {at}]"
+            f" = {name}_rows[{row} * {pitch} + {at} % {count}]",
+            width,
+        )
 
 
 def helpers_for(body: str) -> str:

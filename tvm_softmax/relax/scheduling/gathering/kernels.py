@@ -18,13 +18,12 @@ from ....graph.reading.inlining import Stage
 from ....graph.sizes import Size, ceil_div, common_divisor, evaluate, magnitude, product
 from ....support.dtypes import ITEMSIZE, is_float
 from ...fusion.reading import StagedFunction
-from .code import helpers_for
+from .code import THREADS, helpers_for
 from .thread import Share, Thread
 
 # Each term is written out.
 LARGEST_WINDOW = 128
 _MOST_TERMS = 400
-_THREADS = 128
 # For each multiprocessor. With fewer, a thread's latency sets the time.
 _ENOUGH_THREADS = 512
 _MOST_LANES = 48
@@ -152,7 +151,7 @@ def _kernel(program: StagedFunction, thread: Thread, sizes: Mapping[str, tirx.Va
     count = math.prod(counts)
     is_small = isinstance(count, int) and count < 1 << 30
     index_dtype = "int32" if is_small else "int64"
-    stages = Stages(ceil_div(count, _THREADS), _THREADS, 1, index_dtype, [*sizes.values()])
+    stages = Stages(ceil_div(count, THREADS), THREADS, 1, index_dtype, [*sizes.values()])
     body = "\n".join(thread.code.lines)
     arrays = [*program.inputs, *thread.outputs]
     parameters = [f"{intrinsics.C_TYPES[index_dtype]} thread"]
@@ -162,7 +161,7 @@ def _kernel(program: StagedFunction, thread: Thread, sizes: Mapping[str, tirx.Va
 
     def call() -> tvm.ir.Expr:
         starts = (intrinsics.address_of(stages.view(key, "uint8")(0)) for key in arrays)
-        arguments = stages.block * _THREADS + stages.thread, *starts, *sizes.values()
+        arguments = stages.block * THREADS + stages.thread, *starts, *sizes.values()
         return intrinsics.device_function(
             "void", name, ", ".join(parameters), body, *arguments, head=head
         )

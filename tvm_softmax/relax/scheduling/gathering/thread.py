@@ -10,10 +10,12 @@ from typing import NamedTuple
 from ....codegen.intrinsics import C_TYPES
 from ....codegen.scalars import c_formula, c_literal
 from ....graph.expressions import Expression, NotRowWiseError, is_reduction, walk
+from ....graph.layouts import VECTOR_BYTES
 from ....graph.reading.inlining import TOO_LARGE, Stage
 from ....graph.rewrites import WRAPPING
 from ....graph.row_graph import Reduction
 from ....graph.sizes import Size, Symbolic, exact_quotient, magnitude
+from ....support.dtypes import ITEMSIZE
 from .code import FALSE, TRUE, CExpr, Code, factors_of
 from .polynomials import Polynomial, Variable
 
@@ -23,6 +25,7 @@ Elements = tuple[Element, ...]
 _INDEX_TYPES = ("int32", "int64")
 _MOST_LINES = 20_000
 _SMALL = 1 << 30
+_MOST_STAGED_BYTES = 192
 
 
 class Share(NamedTuple):
@@ -76,7 +79,9 @@ class Thread:
         counts[-1] = _size(exact_quotient(shape[-1], lanes) or 0)
         counts[along] = code.quotient(counts[along] + (repeat - 1), Polynomial((), repeat))
         whole = math.prod(counts, start=Polynomial((), 1))
-        code.lines.append(f"if (thread >= {code.number(whole).text}) return;")
+        # Straight from its threads, a warp would write long rows in scattered parts of sectors.
+        sizes = [lanes * ITEMSIZE[self._stages[key].dtype] for key in self.outputs]
+        code.limit_threads(whole, max(sizes) > VECTOR_BYTES and sum(sizes) <= _MOST_STAGED_BYTES)
         rest, first = code.variable("thread", 0, whole.bounds[1] - 1), list[Polynomial]()
         for count in reversed(counts[1:]):
             rest, own = code.split(rest, count)
