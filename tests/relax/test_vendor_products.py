@@ -88,6 +88,33 @@ def test_a_batch_norm_goes_into_the_weights(is_transposed):
     assert sum(found.values()) == 1 + is_transposed
 
 
+@pytest.mark.parametrize(("window", "stride"), [((2, 1, 3),) * 2, ((2, 2),) * 2, ((3, 2), 2)])
+def test_windows_that_tile_the_result_are_a_product_and_a_shuffle(window, stride):
+    def up(x, w, b, v):
+        y = getattr(F, f"conv_transpose{len(window)}d")(x, w, b, stride)
+        return getattr(F, f"conv{len(window)}d")(y, v)
+
+    shapes = {"w": (8, 16, *window), "b": (16,), "v": (8, 16, *window)}
+    constants = {name: normal(*each, dtype=HALF) for name, each in shapes.items()}
+    found = checked(up, normal(2, 8, *range(3, 3 + len(window)), dtype=HALF), **constants)
+    assert found[CONVOLUTION] == 1 + (window == stride)
+
+
+@pytest.mark.parametrize(("bias", "kept"), [(3e4, 1), (1, 2)])
+def test_a_bias_is_dropped_only_where_a_norm_would_take_it_away(bias, kept):
+    x, w, b = normal(2, 8, 10, 6), normal(8, 8, 3, 3), torch.linspace(-bias, bias, 8).view(8, 1, 1)
+
+    def block(x):
+        y = op.nn.conv2d(x, relax.const(w.numpy())) + relax.const(b.numpy())
+        return op.nn.instance_norm(
+            y, *(relax.const([n] * 8) for n in (1.0, 0.0)), kept, [3 - kept, 3]
+        )
+
+    y = (F.conv2d(x.double(), w.double()) + b).transpose(1, kept)
+    model = ts.compile(module_of(block, (x.shape, "float32")), products="vendor")
+    assert_right(model, lambda _: F.instance_norm(y).transpose(1, kept), [x])
+
+
 def test_a_scale_that_float16_weights_would_lose_stays_apart():
     def layer(x, w, scale):
         return (x @ w) * scale
