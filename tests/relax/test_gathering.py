@@ -1,5 +1,6 @@
 """Kernels for maps that gather, pools and depthwise convolutions, against float64."""
 
+from functools import partial, reduce
 from random import Random
 
 import numpy as np
@@ -130,6 +131,14 @@ MOVES = {
         lambda x, y: op.nn.pad(x, [0, 0, 1, 2, 0, 0, 8, 0], pad_value=2.0),
         lambda x, y: np.pad(x, [(0, 0), (1, 2), (0, 0), (8, 0)], constant_values=2),
     ),
+    "reflect": (
+        lambda x, y: reduce(
+            partial(op.nn.pad, pad_mode="reflect"), [[0, 0, 1, 2, 2, 0, 0, 0]] * 3, x
+        ),
+        lambda x, y: reduce(
+            partial(np.pad, mode="reflect"), [[(0, 0), (1, 2), (2, 0), (0, 0)]] * 3, x
+        ),
+    ),
     "repeat": (lambda x, y: op.repeat(x, 3, 1) * y, lambda x, y: x.repeat(3, 1) * y),
     "interleave": (lambda x, y: op.repeat(x, 3, 3), lambda x, y: x.repeat(3, 3)),
     "flip": (lambda x, y: op.flip(x, 3), lambda x, y: x[..., ::-1]),
@@ -182,11 +191,7 @@ def random_move(random, x, array):
         places = range(start, size, stride)
         return op.strided_slice(x, [axis], [start], [size], [stride]), array.take(places, axis)
     if kind in ("pad", "reflect"):
-        # TVM's simplifier takes minutes over reflections of reflections.
-        mode, widths = (
-            "constant" if kind == "pad" or array.shape != (2, 3, 4, 16) else kind,
-            np.zeros((array.ndim, 2), int),
-        )
+        mode, widths = "constant" if kind == "pad" else kind, np.zeros((array.ndim, 2), int)
         widths[axis] = np.minimum([step, random.choice([0, 3, 8])], size - 1)
         return op.nn.pad(x, widths.ravel().tolist(), mode), np.pad(array, widths, mode)
     if kind == "concat":

@@ -153,6 +153,21 @@ def _leaky_relu(attrs: Any, x: te.Tensor) -> te.Tensor:
     return te.compute(x.shape, lambda *i: tirx.Select(x(*i) < 0, x(*i) * attrs.alpha, x(*i)))
 
 
+def _pad(attrs: Any, x: te.Tensor) -> te.Tensor:
+    """Stock reflects along every axis with `abs`, and a chain of those stalls its simplifier."""
+    if attrs.pad_mode != "reflect":
+        raise ValueError("stock's will do")
+    widths = [*map(int, attrs.pad_width)]
+    axes = [*zip(x.shape, widths[::2], widths[1::2], strict=True)]
+
+    def place(i: Any, size: Any, before: int, after: int) -> Any:
+        i = tirx.max(i - before, before - i) if before else i
+        return tirx.min(i, 2 * size - 2 - i) if before or after else i
+
+    shape = [*map(sum, axes)]
+    return te.compute(shape, lambda *at: x(*(place(i, *e) for i, e in zip(at, axes, strict=True))))
+
+
 # These are the eager functions' own graphs, so that both share their tuning records.
 _DEFINITIONS: dict[str, Definition] = {
     "nn.softmax": lambda attrs, x: ops.softmax(x, int(attrs.axis)),
@@ -168,6 +183,7 @@ _DEFINITIONS: dict[str, Definition] = {
     "argmax": partial(_index, ops.argmax),
     "argmin": partial(_index, ops.argmin),
     "sign": _sign,
+    "nn.pad": _pad,
     "nn.leakyrelu": _leaky_relu,
     "mean": partial(_in_float32, _mean),
     "variance": partial(_in_float32, _variance),
