@@ -113,12 +113,9 @@ def _interleaved(context: Context) -> list[Stages]:
     for result in results:
         flat.store_result(context, second, result, known[result])
 
-    parts = SplitFamily(workload, plan).writing_parts
+    writing = SplitFamily(workload, plan).writer.plan
     third = SpatialTile(
-        replace(positions, plan=replace(plan, parts=parts)),
-        context.new_kernel(2),
-        parts,
-        backwards=True,
+        replace(positions, plan=writing), context.new_kernel(2), writing.parts, backwards=True
     )
 
     def loaded(result: Expression, repeat: Expr, lane: Expr) -> Expr:

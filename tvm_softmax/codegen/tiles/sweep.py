@@ -45,6 +45,14 @@ def _digits(
     return {d: stages.compute("digit", shape, partial(digit, n)) for n, d in enumerate(counts)}
 
 
+def _in_order(
+    context: Context, stages: Stages, count: Expr, index: LocalStage, *shape: int
+) -> LocalStage:
+    if not context.workload.backwards:
+        return index
+    return stages.compute("reversed", shape, lambda *i: te.max(count - 1 - index(*i), 0))
+
+
 class SweepTile(Tile):
     """The tile that a block takes `ahead` turns from now. Its groups and repeats take neighbouring
     values of the looped digits."""
@@ -62,7 +70,8 @@ class SweepTile(Tile):
 
         self._number = stages.compute("number", (plan.repeat,), number)
         self._count = context.size(product(looped.values()))
-        self._looped = _digits(context, stages, looped, self._number, plan.repeat)
+        place = _in_order(context, stages, self._count, self._number, plan.repeat)
+        self._looped = _digits(context, stages, looped, place, plan.repeat)
         super().__init__(context, stages, plan.parts)
 
     def divide_blocks(self) -> tuple[LocalStage, LocalStage]:

@@ -75,16 +75,16 @@ class SplitFamily(Direct):
         return (replace(plan, interleaved=True) for plan in plans if plan.family == SPLIT)
 
     @property
-    def writing_parts(self) -> int:
-        """Writing leaves nothing to combine, so an interleaved plan shares it among more blocks."""
-        return 2 * self.plan.parts
+    def writer(self) -> SplitFamily:
+        """An interleaved plan's last kernel. With nothing to combine, it can have more blocks."""
+        return SplitFamily(slices.joined(self.workload), _writing(self.workload, self.plan))
 
     def kernels(self, values: Counts) -> list[tuple[Count, int]]:
         workload, parts, threads = self.workload, self.plan.parts, self.plan.threads
         if self.plan.interleaved:
             blocks = replace(self, workload=slices.joined(workload)).row_blocks(values)
             combining = evaluate(workload.rows, values), COMBINING_THREADS
-            writing = [(blocks * self.writing_parts, threads)] * bool(workload.stored)
+            writing = Direct.kernels(self.writer, values) if workload.stored else []
             return [(blocks * parts, threads), combining, *writing]
         blocks = self.row_blocks(values)
         reducing = [(blocks * parts, threads)] * len(rounds(workload.graph))
@@ -127,6 +127,10 @@ class SplitFamily(Direct):
 
     def stays_fixed(self, dim: int) -> bool:
         return dim > 0 if self.plan.interleaved else super().stays_fixed(dim)
+
+
+def _writing(workload: Workload, plan: Plan) -> Plan:
+    return replace(plan, parts=2 * plan.parts)
 
 
 def _can_interleave(workload: Workload) -> bool:

@@ -83,7 +83,9 @@ def _parts(workload: Workload, apart: bool) -> Parts:
     whole = computing(workload, outputs, workload.inputs)
     if not apart:
         return Parts(None, whole, partials)
-    return Parts(*in_two_steps(whole, partial(_room, "rows")), partials)
+    rows, sweep = in_two_steps(whole, partial(_room, "rows"))
+    # A second read starts with what the first has left in the cache.
+    return Parts(rows, replace(sweep, backwards=True), partials)
 
 
 class Summing(Family):
