@@ -13,6 +13,7 @@ import textwrap
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import numpy as np
 import onnx
 import tvm
 import tvm_ffi
+from onnx.backend.test import runner
 from tqdm import tqdm
 from tvm import relax
 
@@ -28,10 +30,11 @@ from tvm_softmax.relax.legalizing.sums import safe_sums
 from tvm_softmax.relax.onnx.refusals import is_ours
 from tvm_softmax.relax.origins import bindings
 from tvm_softmax.relax.scheduling.launch_guards import allocate_empty_constants
+from tvm_softmax.support.onnx_nodes import evaluated, opsets_of
 
 MANUAL = Path(__file__).parents[1] / "docs" / "onnx.md"
 PASSES, WITH_CONSTANTS, REFUSED = "passes", "passes with constants", "refused"
-WRONG, FAILS = "wrong", "fails"
+OUT_OF_REACH, WRONG, FAILS = "out of reach", "wrong", "fails"
 Runner = Callable[[tvm.IRModule, Sequence[np.ndarray]], Sequence[np.ndarray]]
 # Many tests differ only in their data, or are another's expansion.
 _built: dict[int, Any] = {}
@@ -89,29 +92,50 @@ def _imported(model: onnx.ModelProto, inputs: list[Any]) -> tuple[str, tvm.IRMod
     return WITH_CONSTANTS, ts.relax.from_onnx(fixed), inputs[:1]
 
 
-def _compare(got: np.ndarray, right: np.ndarray, case: Any) -> None:
-    assert (got.dtype, got.shape) == (right.dtype, right.shape), f"{got.dtype} {got.shape}"
-    if "float" not in right.dtype.name:
-        np.testing.assert_array_equal(got, right)
-        return
-    # As in ONNX's own runner, bfloat16 is allowed two of its last places.
-    rtol = max(case.rtol, 2**-6) if right.dtype.name == "bfloat16" else case.rtol
-    np.testing.assert_allclose(got.astype(float), right.astype(float), rtol, case.atol)
+def _miss(got: Sequence[Any], right: Sequence[Any], case: Any) -> str:
+    """What ONNX's own runner says against `got`."""
+    try:
+        runner.Runner.assert_similar_outputs(right, got, case.rtol, case.atol)
+    except AssertionError as error:
+        return " ".join(str(error).split())
+    return ""
+
+
+def _best_by_node(model: onnx.ModelProto, inputs: Sequence[Any]) -> list[np.ndarray]:
+    """The results if each node is computed in float64, and rounded once to its type."""
+    known = {value.name: each for value, each in zip(model.graph.input, inputs, strict=True)}
+    for node in model.graph.node:
+        wide = {n: x.astype(float) if "float" in x.dtype.name else x for n, x in known.items()}
+        own, exact = (evaluated(node, opsets_of(model), each) for each in (known, wide))
+        known |= {n: b.astype(a.dtype) for n, a, b in zip(node.output, own, exact, strict=True)}
+    return [known[value.name] for value in model.graph.output]
+
+
+def _is_out_of_reach(got: Sequence[Any], inputs: list[Any], right: list[Any], case: Any) -> bool:
+    """Rounding alone fails the graph as it is written, and we give what that leaves."""
+    with suppress(Exception):  # What cannot be evaluated is not excused.
+        best = _best_by_node(case.model, inputs)
+        for a, b in zip(best, right, strict=True):  # Nor is a fault of the evaluator's.
+            np.testing.assert_allclose(a, b, *[np.finfo(b.dtype).eps] * 2)
+        return bool(_miss(best, right, case)) and not _miss(got, best, case)
+    return False
 
 
 def outcome(case: Any, run: Runner = on_cpu) -> tuple[str, str]:
-    """One of the five outcomes, and the error's words."""
+    """One of the six outcomes, and the error's words."""
     inputs, expected = ([*map(_array, each)] for each in case.data_sets[0])
     try:
-        passed, module, inputs = _imported(case.model, inputs)
+        passed, module, given = _imported(case.model, inputs)
     except Exception as error:
         return REFUSED if is_ours(error.__cause__ or error) else FAILS, str(error)
     try:
-        for pair in zip(run(module, inputs), expected, strict=True):
-            _compare(*pair, case)
+        # Our kernels have the last word, as some keep more digits than the quick build.
+        for each in dict.fromkeys([run, through_pipeline]):
+            if not (words := _miss(got := each(module, given), expected, case)):
+                return passed, ""
     except Exception as error:
-        return WRONG if isinstance(error, AssertionError) else FAILS, " ".join(str(error).split())
-    return passed, ""
+        return FAILS, " ".join(str(error).split())
+    return OUT_OF_REACH if _is_out_of_reach(got, inputs, expected, case) else WRONG, words
 
 
 def operator_of(case: Any) -> str:
@@ -137,6 +161,7 @@ def summary(cases: Sequence[Any], outcomes: dict[str, tuple[str, str]]) -> str:
             f"| Passes as it is | {totals[PASSES]:,} |\n"
             f"| Passes once its inputs after the first are constants | {totals[WITH_CONSTANTS]} |\n"
             f"| Refused by name | {totals[REFUSED]} |\n"
+            f"| Out of reach | {totals[OUT_OF_REACH]} |\n"
             f"| Outside the test's tolerance | {totals[WRONG]} |\n"
             f"| Fails in another way | {totals[FAILS]} |",
             "All tests pass for these operators:",

@@ -18,7 +18,7 @@ dynamicquantizelinear expand isinf maxpool mod non_max_suppression onehot pad po
 resize roi_align rotaryembedding slice spacetodepth""".replace("_", "").split()
 PASSING = re.search(r"All tests pass for these operators:(.*?)\.", tool.MANUAL.read_text(), re.S)
 # The manual gives the reason for each.
-OUTSIDE_TOLERANCE = re.compile(r"small_log_probability|sce_small_loss|attention_4d_causal_fp16")
+OUTSIDE_TOLERANCE = re.compile(r"small_\w+_float(32|64)|attention_4d_causal_fp16")
 
 
 def cases_in(file):
@@ -26,12 +26,11 @@ def cases_in(file):
         warnings.simplefilter("ignore")
         before = len(node._NodeTestCases)
         importlib.import_module(f"{node.__name__}.{file}")
-    own = node._NodeTestCases[before:] or [
+    return node._NodeTestCases[before:] or [
         case
         for case in node._NodeTestCases
         if case.model.graph.node[-1].op_type.lower() == file.replace("_", "")
     ]
-    return [case for case in own if not OUTSIDE_TOLERANCE.search(case.name)]
 
 
 def test_the_sample_names_real_files():
@@ -42,10 +41,18 @@ def test_the_sample_names_real_files():
     "file", [file if file.replace("_", "") in ALWAYS else thorough(file) for file in FILES]
 )
 def test_each_passes_or_is_refused_in_our_words(file):
-    cases = cases_in(file)
+    cases = [case for case in cases_in(file) if not OUTSIDE_TOLERANCE.search(case.name)]
     for case in random.Random(file).sample(cases, min(len(cases), 3)):
         outcome, words = tool.outcome(case)
         allowed = {tool.PASSES, tool.WITH_CONSTANTS}
         if "_expanded" in case.name or tool.operator_of(case) not in re.findall(r"\w+", PASSING[1]):
             allowed.add(tool.REFUSED)
         assert outcome in allowed, f"{case.name}: {words}"
+
+
+def test_only_what_no_rounding_of_the_graph_meets_is_out_of_reach():
+    cases_in("logsoftmax")
+    plain, expanded = [c for c in node._NodeTestCases if "y_float32_axis_0" in c.name][:2]
+    assert [tool.outcome(c)[0] for c in (plain, expanded)] == [tool.WRONG, tool.OUT_OF_REACH]
+    inputs, right = expanded.data_sets[0]
+    assert not tool._is_out_of_reach([inputs[0] + 1], inputs, right, expanded)
