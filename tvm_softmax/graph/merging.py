@@ -137,6 +137,32 @@ def _online_sum(total: Expression) -> _Rewrite | None:
     return _Rewrite(found.peak, merges, final)
 
 
+def _below_peak(total: Expression) -> _Rewrite | None:
+    """sum(exp(x - max)) over x < max. A part with a lower maximum adds its whole sum."""
+    term = total.args[0]
+    found = (total.op, term.op) == ("sum", "select") and exponential_in(term.args[1])
+    if not found or not is_clamped(found.shift):
+        return None
+    zero, plain = constant(0, total.dtype), apply("sum", found.value)
+    own = _online_sum(plain)
+    if not own or term.args != (holds("lt", found.value.args[0], zero), found.value, zero):
+        return None
+    is_lower = holds("lt", _in_part(found.shift), found.shift)
+    added = apply("select", is_lower, own.merges[plain], of_part(total))
+    return _Rewrite(found.peak, {**own.merges, total: added}, total)
+
+
+@lru_cache(maxsize=1024)
+def with_plain_logarithms(graph: RowGraph) -> RowGraph:
+    """With log_softmax for fine_log_softmax. They share records and error bounds."""
+
+    def rule(node: Expression) -> Expression:
+        is_log = node.op == "select" and node.args[2].op.endswith("log")
+        return node.args[2] if is_log and any(map(_below_peak, results_in([node]))) else node
+
+    return RowGraph(tuple(rewrite(graph.outputs, rule)), graph.per_row)
+
+
 def _cross_moment(total: Expression) -> _Rewrite | None:
     """sum(e * d'), where d' is the x - max of another softmax, whose maximum moves as well."""
     term = total.args[0]
@@ -239,7 +265,7 @@ def rounds(graph: RowGraph) -> tuple[Round, ...]:
     for reduction in graph.reductions:
         first, needed = reduction.results[0], results_in(reduction.terms)
         place = max((number[each] + 1 for each in needed), default=0)
-        finders = _online_sum, _cross_moment, _about_own_mean, _where_extreme
+        finders = _online_sum, _below_peak, _cross_moment, _about_own_mean, _where_extreme
         rewrites = filter(None, (find(first) for find in finders))
         if found := next((each for each in rewrites if _joins(each, needed, number)), None):
             place = number[found.partner]

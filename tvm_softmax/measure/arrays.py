@@ -14,6 +14,7 @@ import numpy as np
 
 from ..graph.expressions import Expression
 from ..graph.interpreter import Bounded, error_ratio, interpret, sums_across
+from ..graph.merging import with_plain_logarithms
 from ..graph.row_graph import RowGraph
 from ..graph.sizes import ceil_div, evaluate
 from ..graph.totals import outputs_of, sums_in
@@ -160,7 +161,7 @@ class Arrays:
             partial(load, self._rows),
         )
         if not workload.graph.sums:
-            return interpret(workload.graph, shape, sampled)
+            return interpret(with_plain_logarithms(workload.graph), shape, sampled)
         sums, pairs = self._sums(load), zip(workload.outputs, workload.graph.outputs, strict=True)
         return [
             interpret(RowGraph((v,), (True,)), shape, sampled, sums.get(o))[0] for o, v in pairs

@@ -17,6 +17,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from ..graph.merging import with_plain_logarithms
 from ..graph.workload import Operand, Workload
 from ..support.files import Json
 from .plan import Plan, SummingPlan
@@ -77,7 +78,7 @@ def key_of(workload: Workload) -> str:
         f"{workload.name} {shape} in {workload.compute_dtype}",
         *map(operand, workload.operands),
     ]
-    return "; ".join(words) + _GRAPH + workload.graph.digest[:16]
+    return "; ".join(words) + _GRAPH + with_plain_logarithms(workload.graph).digest[:16]
 
 
 def row_of(key: str) -> str:
