@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 from graphs import entropy, softmax
-from support import random, run_planned
+from support import assert_right, random, run_planned
 from tvm import te, topi
 
 import tvm_softmax as ts
 from tvm_softmax.graph.merging import rounds
+from tvm_softmax.ops.softmaxes import fine_log_softmax
 from tvm_softmax.plan.plan import Plan
 
-SPLIT = Plan("split", 32, 4, 1, 32, parts=4, streamed=True)
+SPLIT = Plan("split", 32, 2, 2, 32, parts=4, streamed=True)
 
 
 def powers(m, x):
@@ -65,6 +66,17 @@ def test_parts_merge_to_what_was_written(graph, count):
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(result, graph(np, x.astype(float)), 5e-5)
     assert taken == count
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-5), ("float64", 1e-10)])
+def test_a_fine_log_softmax_keeps_digits_near_0(dtype, rtol):
+    x = np.vstack([random((16, 1001), dtype), special_rows()])
+    x[:16, -1], x[0, 0] = x[:16].max(1) + 2 * np.arange(16), x[0].max()
+    y, taken = run_split(lambda x: fine_log_softmax(x, 1), x)
+    assert_right("log_softmax", {"x": x}, y)
+    rest = np.exp(x[:16, :-1].astype(float) - x[:16, -1:]).sum(1)
+    np.testing.assert_allclose(y[:16, -1], -np.log1p(rest), rtol)
+    assert taken == 1
 
 
 def test_an_entropy_that_tests_its_probabilities():

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from tvm import te
 
 from ..graph.layouts import Axes, adjacent_axes, any_axes
@@ -102,6 +103,21 @@ def log_softmax(
     e = Exponentials(rows, x, scale=scale, bias=bias, mask=mask)
     # Two subtractions: a large maximum would swallow the logarithm in their sum.
     return rows.each_element(lambda i: e.shifted(i) - e.unless_excluded(i, te.log(e.total(i))))
+
+
+def fine_log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Keeps a result near 0, which the maximum's own 1 swallows in a sum."""
+    rows = _rows("log_softmax", axis, x=x)
+    e, zero = Exponentials(rows, x), rows.number(0)
+    rest = rows.sum(lambda i: tir.Select(e.shifted(i) < zero, te.exp(e.shifted(i)), zero))
+
+    def value(i: Point) -> Expr:
+        # There log1p's series needs three terms. A tie, NaN or 0 is not near 1.
+        is_near = te.abs(e.total(i) - 1) < rows.number(np.finfo(rows.dtype).eps.item() ** 0.25)
+        series = rest(i) * (1 + rest(i) * (rest(i) * rows.number(1 / 3) - 0.5))
+        return e.shifted(i) - tir.Select(is_near, series, te.log(e.total(i)))
+
+    return rows.each_element(value)
 
 
 def logsumexp(x: Tensor, axis: Axes | None = -1, *, keepdims: bool = False) -> Tensor:

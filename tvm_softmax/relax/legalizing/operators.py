@@ -15,6 +15,7 @@ from ... import ops
 from ...codegen.machine_code import EXACT_MATH
 from ...ops.compat import dtype_of
 from ...ops.resizing import resize_axes
+from ...ops.softmaxes import fine_log_softmax
 from ...ops.stages import known
 from ...support.dtypes import NARROW, accumulator, is_float
 from .. import origins
@@ -47,6 +48,10 @@ def _in_float32(statistic: Definition, attrs: Any, x: te.Tensor) -> te.Tensor:
         raise TypeError("stock's is right for this type")
     wide = statistic(topi.cast(x, "float32"), _axes(attrs.axis, x), attrs.keepdims)
     return topi.cast(wide, x.dtype)
+
+
+def _log_softmax(attrs: Any, x: te.Tensor) -> te.Tensor:
+    return (ops.log_softmax if str(x.dtype) in NARROW else fine_log_softmax)(x, int(attrs.axis))
 
 
 def _affine(attrs: Any, weight: te.Tensor, bias: te.Tensor) -> dict[str, Any]:
@@ -168,10 +173,10 @@ def _pad(attrs: Any, x: te.Tensor) -> te.Tensor:
     return te.compute(shape, lambda *at: x(*(place(i, *e) for i, e in zip(at, axes, strict=True))))
 
 
-# These are the eager functions' own graphs, so that both share their tuning records.
+# These share the eager functions' tuning records.
 _DEFINITIONS: dict[str, Definition] = {
     "nn.softmax": lambda attrs, x: ops.softmax(x, int(attrs.axis)),
-    "nn.log_softmax": lambda attrs, x: ops.log_softmax(x, int(attrs.axis)),
+    "nn.log_softmax": _log_softmax,
     "nn.layer_norm": _layer_norm,
     "nn.rms_norm": _rms_norm,
     "nn.group_norm": _group_norm,
