@@ -111,13 +111,24 @@ def _best_by_node(model: onnx.ModelProto, inputs: Sequence[Any]) -> list[np.ndar
     return [known[value.name] for value in model.graph.output]
 
 
+def _ulps(result: np.ndarray, exact: np.ndarray) -> float:
+    return float(np.max(abs(result - exact) / np.spacing(abs(exact).astype(result.dtype))))
+
+
 def _is_out_of_reach(got: Sequence[Any], inputs: list[Any], right: list[Any], case: Any) -> bool:
-    """Rounding alone fails the graph as it is written, and we give what that leaves."""
+    """Rounding alone fails the graph as it is written, and we give what that leaves. Or we are
+    nearer to the exact result than `right` is."""
     with suppress(Exception):  # What cannot be evaluated is not excused.
         best = _best_by_node(case.model, inputs)
         for a, b in zip(best, right, strict=True):  # Nor is a fault of the evaluator's.
             np.testing.assert_allclose(a, b, *[np.finfo(b.dtype).eps] * 2)
-        return bool(_miss(best, right, case)) and not _miss(got, best, case)
+        if _miss(best, right, case) and not _miss(got, best, case):
+            return True
+        wide = [x.astype(float) if "float" in x.dtype.name else x for x in inputs]
+        return all(
+            (a.dtype, a.shape) == (b.dtype, b.shape) and _ulps(a, exact) < min(_ulps(b, exact), 1)
+            for a, b, exact in zip(got, right, _best_by_node(case.model, wide), strict=True)
+        )
     return False
 
 
