@@ -18,7 +18,7 @@ from tvm import relax
 import tvm_softmax as ts
 from tvm_softmax import cli
 from tvm_softmax.cuda import gpu
-from tvm_softmax.relax.model import on_gpu
+from tvm_softmax.relax.model import on_gpu, tapes
 from tvm_softmax.support.errors import DeviceError
 
 GAIN = normal(8)
@@ -240,6 +240,39 @@ def test_a_machine_runs_on_once_its_instrument_is_gone():
     assert machine["main"](x).numpy().tolist() == [2, 4]
     assert "add" in names
     assert len(names) == seen
+
+
+def large_results(x):
+    y, twice = (relax.BlockBuilder.current().emit(each) for each in (x + x, x * x))
+    return relax.Tuple([relax.op.reshape(y, (-1, 2)), -y, twice, twice, x, relax.op.sum(y)])
+
+
+@pytest.mark.parametrize(("count", "moved"), [(1 << 20, 2), ((1 << 20) - 2, 0)])
+def test_a_tape_moves_the_large_results_that_are_alone(count, moved):
+    module, tape = module_of(large_results, (("n",), "float32")), tapes.Tape()
+    machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+    machine.set_instrument(
+        lambda f, name, before, *rest: 0 if before else tape.note(f, name, *rest)
+    )
+    results = machine["main"](x := tvm.runtime.tensor(normal(count)))
+    instead = {e.data_ptr(): tvm.runtime.empty(e.shape, e.dtype) for e in tape.movable(results)}
+    assert len(instead) == moved
+    x.copyfrom(np.ones(count, "float32"))
+    tape.play(instead)
+    assert [set(each.numpy().flat) for each in instead.values()] == [{2}, {-2}][:moved]
+
+
+@pytest.mark.gpu
+def test_large_results_are_written_in_place_and_never_overwritten():
+    model, kept = ts.compile(module_of(large_results, (("n",), "float32"))), []
+    for n in range(40):
+        results = model(x := torch.full((1 << 20,), n + 0.0, device="cuda"))
+        assert all(map(torch.equal, results, [(x + x).view(-1, 2), -x - x, x * x, x * x, x]))
+        kept += [(n, results[1])] * (n % 9 == 8)
+        del results
+    assert all((each == -2 * n).all() for n, each in kept)
+    (recording,) = model._on_gpus[0]._recordings.values()
+    assert {each is None for each in recording._places.values()} == {False}
 
 
 @pytest.mark.emulator

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -23,6 +23,7 @@ from ...runtime.arrays import HOST
 from ...support.errors import MissingPartError
 from ..legalizing.indexing import WAITS_FOR_A_TEST
 from .operands import Placed, Results, for_each_tensor, result_like
+from .tapes import Tape
 
 # Each holds the memory of one call.
 MOST_RECORDINGS = 8
@@ -31,6 +32,9 @@ _MOST_SHAPES_COUNTED = 256
 _CALLS_TO_DISPLACE = 16
 # TVM's pool reuses only a block of the very size, so it is emptied after so many new shapes.
 _SHAPES_IN_POOL = 4
+# A recording has a graph for each of so many places where its large results came to lie twice.
+_MOST_PLACES = 4
+_LIBRARIES_ALIGNMENT = 256
 _PROCEED, _SKIP = relax.VMInstrumentReturnKind.NO_OP, relax.VMInstrumentReturnKind.SKIP_RUN
 
 Shapes = tuple[tuple[Any, ...], ...]
@@ -71,17 +75,48 @@ def _copy(to: int, source: int, size: int, stream: int) -> None:
         checked(gpu.driver().cuMemcpyAsync(to, source, size, stream))
 
 
-def _delivered(results: Results, first: Placed, stream: int) -> Results:
-    """Copies in the first input's kind, which no later call can overwrite."""
+def _delivered(
+    results: Results, first: Placed, stream: int, written: Mapping[int, Placed] | None = None
+) -> Results:
+    """Copies in the first input's kind, which no later call can overwrite. Those at the addresses
+    of `written` are there already."""
 
     def delivered(tensor: tvm.runtime.Tensor) -> Any:
-        made = result_like(first, tensor)
-        _copy(made.pointer, tensor.data_ptr(), made.size, stream)
+        if not (made := written and written.get(tensor.data_ptr())):
+            made = result_like(first, tensor)
+            _copy(made.pointer, tensor.data_ptr(), made.size, stream)
         if first.device == HOST or not first.kind.has_streams:
             checked(gpu.driver().cuStreamSynchronize(stream))
         return first.kind.finish(first.array, made.array)
 
     return for_each_tensor(results, delivered)
+
+
+@contextmanager
+def _own_stream(device: int) -> Iterator[int]:
+    with gpu.get(device).current() as cuda:
+        # To capture any other kind would break other threads' work on the default stream.
+        stream = int(checked(cuda.cuStreamCreate(int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+        try:
+            yield stream
+        finally:
+            cuda.cuStreamDestroy(stream)
+
+
+def _captured(stream: int, run: Callable[[], Results]) -> tuple[Any, int, Results]:
+    """An executable graph, how many nodes it has, and what `run` gave."""
+    cuda = gpu.driver()
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    checked(cuda.cuStreamBeginCapture(stream, relaxed))
+    try:
+        results = run()
+    finally:
+        ended = cuda.cuStreamEndCapture(stream)
+    graph = checked(ended)
+    try:
+        return checked(cuda.cuGraphInstantiate(graph, 0)), cuda.cuGraphGetNodes(graph)[-1], results
+    finally:
+        cuda.cuGraphDestroy(graph)
 
 
 class _Recording:
@@ -102,38 +137,53 @@ class _Recording:
             owned.callback(release)
         self._close = weakref.finalize(self, owned.close)
         self._close.atexit = False
-        self._graph, self._results = thread.submit(self._record, machine).result()
-        self._memory += [self._inputs, self._results]
-        owned.callback(gpu.driver().cuGraphExecDestroy, self._graph)
+        self._thread, self._device, self._tape = thread, machine.device, Tape()
+        self._graph, self._nodes, self._results = thread.submit(self._record, machine).result()
+        self._memory += [self._inputs, self._results, self._tape]
+        self._movable = self._tape.movable(self._results)
+        self._places: dict[tuple[int, ...], Any] = {}
+        self._seen = deque[tuple[int, ...]](maxlen=_MOST_PLACES)
+        self._graphs = owned.enter_context(ExitStack())
+        self._graphs.callback(gpu.driver().cuGraphExecDestroy, self._graph)
         owned.callback(self._turns.finish)
 
-    def _record(self, machine: GpuVm) -> tuple[Any, Results]:
-        memory = self._memory
+    def _record(self, machine: GpuVm) -> tuple[Any, int, Results]:
+        memory, tape = self._memory, self._tape
 
-        def instrument(_: Any, name: str, before: bool, result: Any, *__: Any) -> int:
-            if name == "vm.builtin.alloc_storage" and not before:
-                memory.append(result)
+        def instrument(function: Any, name: str, before: bool, result: Any, *given: Any) -> int:
             # Those depend on the shapes alone, and have just passed.
-            return _SKIP if name.startswith(WAITS_FOR_A_TEST) else _PROCEED
+            if name.startswith(WAITS_FOR_A_TEST):
+                return _SKIP
+            if not before:
+                tape.note(function, name, result, *given)
+                if name == "vm.builtin.alloc_storage":
+                    memory.append(result)
+            return _PROCEED
 
-        with gpu.get(machine.device.index).current() as cuda, ExitStack() as owned:
-            # To capture any other kind would break other threads' work on the default stream.
-            apart = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            stream = int(checked(cuda.cuStreamCreate(apart)))
-            owned.callback(cuda.cuStreamDestroy, stream)
+        with _own_stream(machine.device.index) as stream:
             try:
                 machine.run_in_order(self._inputs, stream)
             finally:
-                checked(cuda.cuStreamSynchronize(stream))
-            relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            checked(cuda.cuStreamBeginCapture(stream, relaxed))
-            try:
-                results = machine.run(self._inputs, stream, instrument)
-            finally:
-                ended = cuda.cuStreamEndCapture(stream)
-            graph = checked(ended)
-            owned.callback(cuda.cuGraphDestroy, graph)
-            return checked(cuda.cuGraphInstantiate(graph, 0)), results
+                checked(gpu.driver().cuStreamSynchronize(stream))
+            return _captured(stream, partial(machine.run, self._inputs, stream, instrument))
+
+    def _record_into(self, instead: Mapping[int, tvm.runtime.Tensor]) -> Any:
+        with _own_stream(self._device.index) as own, tvm_ffi.use_raw_stream(self._device, own):
+            graph, nodes, _ = _captured(own, partial(self._tape.play, instead))
+        self._graphs.callback(gpu.driver().cuGraphExecDestroy, graph)
+        return graph if nodes == self._nodes else None
+
+    def _graph_into(self, made: Mapping[int, Placed], stream: int) -> Any:
+        """One that writes these new arrays itself, if any. A framework's pool repeats addresses."""
+        place = tuple(each.pointer for each in made.values())
+        if place not in self._places and len(self._places) < _MOST_PLACES:
+            if place in self._seen and not any(each % _LIBRARIES_ALIGNMENT for each in place):
+                self._places[place] = None
+                with suppress(RuntimeError), _pool_turns(self._device.index).on(stream):
+                    instead = {at: tvm.runtime.from_dlpack(x.array) for at, x in made.items()}
+                    self._places[place] = self._thread.submit(self._record_into, instead).result()
+            self._seen.append(place)
+        return self._places.get(place)
 
     def _fill(self, inputs: Sequence[Placed], stream: int) -> None:
         for own, given in zip(self._inputs, inputs, strict=True):
@@ -142,8 +192,14 @@ class _Recording:
     def __call__(self, inputs: Sequence[Placed], first: Placed, stream: int) -> Results:
         with self._turns.on(stream) as cuda:
             self._fill(inputs, stream)
-            checked(cuda.cuGraphLaunch(self._graph, stream))
-            return _delivered(self._results, first, stream)
+            movable = self._movable if first.device != HOST and first.kind.has_streams else ()
+            made = {each.data_ptr(): result_like(first, each) for each in movable}
+            graph = self._graph_into(made, stream) if made else None
+            checked(cuda.cuGraphLaunch(self._graph if graph is None else graph, stream))
+            if graph is None:
+                for at, each in made.items():
+                    _copy(each.pointer, at, each.size, stream)
+            return _delivered(self._results, first, stream, made)
 
 
 @contextmanager
