@@ -14,7 +14,7 @@ import tvm_softmax as ts
 from tvm_softmax.cuda import gpu
 from tvm_softmax.measure.arrays import Arrays
 from tvm_softmax.measure.machines import EmulatedMachine
-from tvm_softmax.relax.model.on_gpu import calls_of
+from tvm_softmax.relax.model.gpu_vm import calls_of
 
 
 def calls_on_cpu(machine, inputs):

@@ -18,7 +18,7 @@ from tvm import relax
 import tvm_softmax as ts
 from tvm_softmax import cli
 from tvm_softmax.cuda import gpu
-from tvm_softmax.relax.model import on_gpu, tapes
+from tvm_softmax.relax.model import call_log, gpu_vm, on_gpu
 from tvm_softmax.support.errors import DeviceError
 
 GAIN = normal(8)
@@ -234,7 +234,7 @@ def test_a_machine_runs_on_once_its_instrument_is_gone():
     module = module_of(lambda x: x + x, (("n",), "float32"))
     machine, names = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu()), []
     x = tvm.runtime.tensor(np.float32([1, 2]))
-    with on_gpu.instrumented(machine, lambda _, name, *__: names.append(name)):
+    with gpu_vm.instrumented(machine, lambda _, name, *__: names.append(name)):
         machine["main"](x)
     seen = len(names)
     assert machine["main"](x).numpy().tolist() == [2, 4]
@@ -248,17 +248,15 @@ def large_results(x):
 
 
 @pytest.mark.parametrize(("count", "moved"), [(1 << 20, 2), ((1 << 20) - 2, 0)])
-def test_a_tape_moves_the_large_results_that_are_alone(count, moved):
-    module, tape = module_of(large_results, (("n",), "float32")), tapes.Tape()
+def test_a_log_of_calls_moves_the_large_results_that_are_alone(count, moved):
+    module, log = module_of(large_results, (("n",), "float32")), call_log.CallLog()
     machine = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
-    machine.set_instrument(
-        lambda f, name, before, *rest: 0 if before else tape.note(f, name, *rest)
-    )
+    machine.set_instrument(lambda f, name, before, *rest: 0 if before else log.note(f, name, *rest))
     results = machine["main"](x := tvm.runtime.tensor(normal(count)))
-    instead = {e.data_ptr(): tvm.runtime.empty(e.shape, e.dtype) for e in tape.movable(results)}
+    instead = {e.data_ptr(): tvm.runtime.empty(e.shape, e.dtype) for e in log.movable(results)}
     assert len(instead) == moved
     x.copyfrom(np.ones(count, "float32"))
-    tape.play(instead)
+    log.play(instead)
     assert [set(each.numpy().flat) for each in instead.values()] == [{2}, {-2}][:moved]
 
 

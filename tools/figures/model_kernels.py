@@ -18,8 +18,8 @@ from tvm_softmax.graph.workload import Workload
 from tvm_softmax.measure.arrays import Arrays
 from tvm_softmax.measure.machines import GpuMachine
 from tvm_softmax.measure.timing import Timer
+from tvm_softmax.relax.model.gpu_vm import GpuVm
 from tvm_softmax.relax.model.libraries import Stored
-from tvm_softmax.relax.model.on_gpu import GpuVm
 from tvm_softmax.relax.workloads import functions_of
 from tvm_softmax.runtime.calls import planned
 from tvm_softmax.runtime.dlpack import Borrowed

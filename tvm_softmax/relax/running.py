@@ -17,8 +17,8 @@ from ..support.errors import DeviceError, MissingPartError
 from ..support.onnx_files import first_line
 from .model.compiling import library_of
 from .model.description import Description, ports
+from .model.gpu_vm import GpuVm
 from .model.model import Model
-from .model.on_gpu import GpuVm
 from .model.operands import Array, Results, for_each_tensor
 from .passes import pipeline
 from .progress import failing_in_one_line, showing_progress

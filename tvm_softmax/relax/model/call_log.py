@@ -25,7 +25,7 @@ def _overlapping(span: range, others: Any) -> list[range]:
     return [each for each in spans if each.start < span.stop and span.start < each.stop]
 
 
-class Tape:
+class CallLog:
     def __init__(self) -> None:
         self._calls: list[tuple[Any, tuple[Any, ...]]] = []
         self._allocated: list[Tensor] = []
