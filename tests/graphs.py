@@ -74,7 +74,7 @@ TOTALS = {
     "long-rows, with columns": ((5, 20_000), 1, [0]),
     "long-rows apart": ((4, 70_001), 1, []),
     "short-rows apart": ((301, 21), 1, []),
-    "split apart": ((2, 2, 300_000), (1, 2), [0, (0, 2)]),
+    "split apart": ((2, 2, 600_000), (1, 2), [0, (0, 2)]),
     "split apart, interleaved": ((2, 4096, 8, 10), (1, 3), [(0, 1)]),
 }
 

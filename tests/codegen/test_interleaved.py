@@ -22,6 +22,7 @@ def test_one_result_for_each_row(op):
     [
         ((2, 2200, 60), 6, True),
         ((1, 5, 60), 6, True),  # As in a large batch, to get the same bits.
+        ((3, 50, 64), 32, True),  # Its results are written in whole vectors, with few to combine.
         ((1, 4300, 62), 2, True),
         ((1, 4300, 66), 2, False),
         ((1, 4300, 64), 8, False),

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..cuda.devices import Device
-from ..graph.interpreter import MATH
 from ..graph.sizes import Size, Symbolic, ceil_div, evaluate, floor_power_of_two, product
 from ..graph.workload import Workload
 from . import addressing
@@ -24,7 +23,6 @@ _TYPICAL_SIZE = 16
 # A plan for any batch is made for this much. It fills the GPU a few times over, so the plan suits
 # larger tensors too, and it is little enough for a lone long row to be shared among many blocks.
 _USUAL_BYTES = 64 << 20
-_SLOW_FUNCTIONS = MATH.keys() - {"fma", "fabs", "floor", "ceil", "trunc", "nearbyint"}
 
 
 @dataclass(frozen=True)
@@ -70,12 +68,10 @@ class Problem:
         return is_heavy(self.workload)
 
     @property
-    def computes_long(self) -> bool:
-        """Whether an element waits for a weight or for the math library. A thread should then hold
-        few, so that its block soon makes room for one that loads."""
-        workload = self.workload
-        calls = any(node.varies and node.op in _SLOW_FUNCTIONS for node in workload.graph.nodes)
-        return bool(workload.stored and (calls or workload.late))
+    def is_busy(self) -> bool:
+        """Whether instructions rival bytes, as with a variance, or with an argmax of 16 bits."""
+        compares = len(self.workload.graph.reductions) > 1 and not self.workload.keeps_elements
+        return self.is_heavy or (compares and self.itemsize == 2)
 
     @property
     def is_narrow(self) -> bool:

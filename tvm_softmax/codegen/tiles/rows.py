@@ -8,9 +8,10 @@ from __future__ import annotations
 from tvm import te
 
 from ...graph.sizes import ceil_div
+from ...graph.workload import Operand
 from ...ops.compat import Expr
 from ...plan import addressing, geometry
-from ..access import Fragment
+from ..access import Fragment, Place
 from ..tile import Tile
 
 
@@ -36,19 +37,36 @@ class RowTile(Tile):
     def _vectors(self, repeat: Expr) -> Expr:
         return (self.length - self._head(repeat)) // self.plan.vector
 
+    def _whole_items(self) -> int:
+        """How many items every thread is known to have."""
+        plan, length = self.plan, self.workload.length
+        if plan.streamed or self.parts > 1 or not isinstance(length, int):
+            return 0
+        return (
+            length // plan.vector - geometry.is_peeled(self.workload, plan)
+        ) // plan.axis_threads
+
     def body(self) -> Fragment:
-        plan = self.plan
+        plan, whole = self.plan, self._whole_items()
 
         def within(repeat: Expr, item: Expr) -> Expr:
-            return self.along_axis(item) < self._vectors(repeat)
+            inside = self.along_axis(item) < self._vectors(repeat)
+            # The assembler does not know the largest thread index, and would test every item.
+            return te.any(item < whole, inside) if 0 < whole < plan.items else inside
 
         def index(repeat: Expr, item: Expr) -> Expr:
             return self._head(repeat) + self.along_axis(item) * plan.vector
 
+        def place(operand: Operand) -> Place:
+            # A weight's loads differ only in their predicates, which the compiler does not merge.
+            varies = any(operand.strides[dim] for dim in self.workload.kept_dims)
+            is_shared = not (varies or geometry.is_peeled(self.workload, plan))
+            return self.place(operand, index, plan.vector)._replace(is_shared=is_shared)
+
         return Fragment(
             (plan.repeat, plan.items, plan.vector),
             lambda repeat, item: te.all(self.has_row(repeat), within(repeat, item)),
-            lambda operand: self.place(operand, index, plan.vector),
+            place,
             within,
         )
 

@@ -14,8 +14,8 @@ from ...graph.merging import Round, partial_results, rounds, whole
 from ...graph.sizes import ceil_div, evaluate
 from ...ops.compat import Expr, tirx
 from ...plan.families import slices
-from ...plan.families.split import COMBINING_THREADS, SplitFamily
-from ...plan.plan import WORKSPACE, Plan
+from ...plan.families.split import SplitFamily
+from ...plan.plan import WORKSPACE
 from .. import core, reducing, scalars
 from ..stages import LocalStage, Stages
 from ..tile import Context, Tile
@@ -88,22 +88,21 @@ def _interleaved(context: Context) -> list[Stages]:
     workload, plan = context.workload, context.plan
     (round,), run = rounds(workload.graph), evaluate(workload.extents[-1], {})
     positions = replace(context, workload=slices.joined(workload))
+    combining = SplitFamily(workload, plan).combiner
     first = SpatialTile(positions, context.new_kernel(0), plan.parts)
 
     def access(index: int, own: LocalStage, repeat: Expr, lane: Expr) -> tuple[Expr, ...]:
         position = first.row_number(repeat) + lane
         row, within = tirx.truncdiv(position, run), tirx.truncmod(position, run)
-        slot = ((row * len(round.results) + index) * plan.parts + first.part) * run + within
-        place = first.in_workspace(round.results[index].dtype, slot)
+        block, group = tirx.truncdiv(row, combining.groups), tirx.truncmod(row, combining.groups)
+        slot = ((block * len(round.results) + index) * plan.parts + first.part) * run + within
+        place = first.in_workspace(round.results[index].dtype, slot * combining.groups + group)
         return place, own(repeat, lane), first.leads_row(repeat)
 
     partials = direct.stream_round(first, round, core.row_inputs(first))
     for index, result in enumerate(round.results):
         first.stages.store(WORKSPACE, first.results_shape, partial(access, index, partials[result]))
 
-    combining = Plan(
-        plan.family, COMBINING_THREADS, 1, 1, COMBINING_THREADS, parts=plan.parts * run
-    )
     second = RowTile(replace(context, plan=combining), context.new_kernel(1), parts=1)
     known = _combined(second, [round])
     core.write_rows(second, known)

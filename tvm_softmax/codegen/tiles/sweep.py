@@ -222,7 +222,10 @@ def _store(tile: SweepTile, total: Operand, sums: LocalStage) -> None:
 
 
 def _prefetch(tile: SweepTile) -> None:
-    """The sums leave registers for few warps, whose own loads would not keep the memory busy."""
+    """The sums leave registers for few warps, whose own loads would not keep the memory busy.
+    Where a warp holds several rows, its requests are scattered, and cost more than they gain."""
+    if tile.workload.graph.reductions and tile.lanes < WARP:
+        return
     following = SweepTile(tile.context, tile.stages, tile.own, ahead=1)
     for operand in tile.workload.early:
         if operand.strides.count(0) <= tile.workload.lead.strides.count(0):

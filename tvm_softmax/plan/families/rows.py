@@ -7,21 +7,23 @@ from dataclasses import replace
 
 from ...cuda.devices import PORTABLE_CLUSTER, Device
 from ...cuda.launch import WARP
-from ...graph.sizes import ceil_div, ceil_power_of_two, floor_power_of_two
+from ...graph.sizes import ceil_div, ceil_power_of_two, common_divisor, floor_power_of_two
 from ...graph.workload import Workload
-from ..addressing import pads_freely, widest_vector
+from ..addressing import can_peel, pads_freely, widest_vector
 from ..geometry import drifts, is_peeled
 from ..plan import Plan
 from ..problem import BLOCK, DATA_REGISTERS, RESIDENT_BLOCKS, SMALL_BLOCK, Problem
 from ..registers import data_registers, has_odd_weights
 from .base import MOST_STEPS, USUAL_SPARE
 from .direct import LONG_ROWS, ROWS, SPLIT, Direct, direct_family, items_for
-from .sharing import can_pack_here, doubled, spread, streamed
+from .sharing import can_pack_here, most_elements, streamed
 from .short_rows import LONGEST_SHORT_ROW
 
-_HEAVY_REGISTERS, _ROOMY_REGISTERS, _SPARE_WITH_WEIGHTS = 80, 64, 62
-# One kernel serves every row of up to this many vectors: eight threads, with four each.
-_THREADS, _ITEMS = 8, 4
+_CLUSTER_REGISTERS, _NARROW_ELEMENTS, _MOST_NARROW_ELEMENTS = 80, 24, 56
+# Eight vectors side by side make a cache line, and four loads in flight keep memory busy.
+_LINE, _ITEMS = 8, 4
+# So many blocks of an argmax fit a multiprocessor.
+_RESIDENT_BUSY = 5
 
 
 class RowFamily(Direct):
@@ -37,22 +39,19 @@ class RowFamily(Direct):
 
     @classmethod
     def choose(cls, problem: Problem) -> Plan:
+        if not problem.unbounded and (narrow := _in_narrow_vectors(problem)):
+            return narrow
         plan = _in_one_block(problem)
-        held = None if problem.unbounded else _held_rows(problem, plan)
+        held = None if problem.unbounded else _alone(problem, plan) or _in_a_cluster(problem, plan)
         return held or _streamed_rows(problem, plan)
-
-    def crowding(self, in_model: bool) -> tuple[bool, int]:
-        """Left alone, the compiler loads all odd weights at once, into as many as 250 registers."""
-        plan = self.plan
-        is_held = not (plan.streamed or plan.packed)
-        hoards = is_held and plan.items > 4 and has_odd_weights(self.workload, plan)
-        return hoards, _SPARE_WITH_WEIGHTS if hoards else USUAL_SPARE
 
     def padded(self) -> Plan | None:
         plan = self.plan
-        is_tiny = plan.axis_threads < _THREADS and plan.items == 1
-        fits = plan.axis_threads == _THREADS or (is_tiny and not is_peeled(self.workload, plan))
-        return Plan(ROWS, 128, plan.vector, _ITEMS, _THREADS) if fits else None
+        is_tiny = plan.items == 1 and not is_peeled(self.workload, plan)
+        padded = Plan(
+            ROWS, SMALL_BLOCK, plan.vector, _ITEMS, _LINE if is_tiny else plan.axis_threads
+        )
+        return padded if plan.axis_threads <= _LINE else None
 
 
 class LongRowFamily(Direct):
@@ -67,98 +66,138 @@ class LongRowFamily(Direct):
 
     def crowding(self, in_model: bool) -> tuple[bool, int]:
         """A model's build gives up one of a full cluster's four blocks, which costs 12%."""
-        is_full = data_registers(self.workload, self.plan) > _ROOMY_REGISTERS
+        is_full = data_registers(self.workload, self.plan) > DATA_REGISTERS
         return in_model and is_full and not self.plan.streamed, USUAL_SPARE
 
 
+def _of_threads(vector: int, items: int, along: int) -> Plan:
+    """A row that needs barriers has a block to itself, so that they hold up no other row."""
+    threads = along if along > WARP else SMALL_BLOCK
+    return Plan(ROWS, threads, vector, items, along, repeat=2 if items == 1 else 1)
+
+
+def _in_narrow_vectors(problem: Problem) -> Plan | None:
+    """An odd 16-bit row costs a layer norm twice the instructions, for its weights and its order of
+    summation. Vectors that divide its length need none of those, even if they hold one element."""
+    workload, length = problem.workload, problem.length
+    widest = Plan(ROWS, BLOCK, widest_vector(workload), 1)
+    vector = common_divisor(widest.vector, workload.length)
+    if (
+        vector == widest.vector
+        or not has_odd_weights(workload, widest)
+        or workload.length != length
+    ):
+        return None
+    along = min(ceil_power_of_two(max(ceil_div(length, _NARROW_ELEMENTS), 16 // vector)), BLOCK)
+    plan = _of_threads(vector, ceil_div(length // vector, along), along)
+    fits = plan.elements <= problem.elements_in(_MOST_NARROW_ELEMENTS)
+    return plan if fits and length * vector > LONGEST_SHORT_ROW else None
+
+
 def _in_one_block(problem: Problem) -> Plan:
-    workload = problem.workload
-    vector = widest_vector(workload)
+    workload, vector = problem.workload, widest_vector(problem.workload)
     vectors = items_for(workload, problem.length, vector, 1)
+    layout = _fitted if problem.is_busy or workload.late else _in_octaves
+    return _of_threads(vector, *layout(problem, vector, vectors))
+
+
+def _is_odd(problem: Problem, vector: int) -> bool:
+    """Whether rows have loose ends, which cost each of their threads about as much as an item."""
+    return is_peeled(problem.workload, Plan(ROWS, BLOCK, vector, 1))
+
+
+def _in_octaves(problem: Problem, vector: int, vectors: int) -> tuple[int, int]:
+    """Items and threads for lengths that may change with each call, and so must share kernels."""
     if vectors * vector == LONGEST_SHORT_ROW < problem.length and vector <= 4:
         vectors += 1  # These few lengths are not worth a kernel of their own.
-    # Four loads in flight for each thread keep memory busy; narrow loads need more.
-    wanted = max(min(problem.elements_in(DATA_REGISTERS) // vector, max(4, 16 // vector)), 1)
-    # Combining a heavy row's results over more than two warps would cost more than that gains.
-    is_wide = problem.is_heavy and vectors > 4 * WARP
-    # So would twice the threads on an odd 16-bit row, as each pays for putting its sums in order.
-    widest = Plan(ROWS, BLOCK, vector, 1, BLOCK)
-    is_odd = problem.itemsize == 2 and drifts(workload, widest)
-    is_odd &= problem.computes_long
-    if problem.computes_long and not (is_wide or is_odd) and vector > 1:
-        wanted = min(wanted, max(2, 16 // vector))
-    along = min(ceil_power_of_two(ceil_div(vectors, wanted)), BLOCK)
-    # Eight vectors side by side make a whole cache line, and give peeled ends enough threads.
-    along = max(along, min(ceil_power_of_two(vectors), 8))
-    if along > 2 * WARP and vectors <= 4 * along and has_odd_weights(workload, widest):
-        along //= 2  # Ordering and combining its sums is then half of a thread's work.
+    wanted = max(min(problem.elements_in(DATA_REGISTERS), max(_ITEMS * vector, 16)) // vector, 1)
+    # Odd 16-bit rows have no time to spare for idle threads or, in a warp or two, for idle items.
+    is_tight = problem.itemsize == 2 and _is_odd(problem, vector)
+    fewest = _LINE // 2 if is_tight and vectors < 3 * _ITEMS else _LINE
+    along = min(ceil_power_of_two(max(ceil_div(vectors, wanted), min(vectors, fewest))), BLOCK)
     items = ceil_div(vectors, along)
-    if items == 3 and along > 8 and pads_freely(workload) and not (problem.plain or is_odd):
-        items = 4  # An item that holds nothing moves nothing, and halves the number of kernels.
-    repeat = 2 if items == 1 else 1
-    # A heavy row's barriers should hold up no other row.
-    shared = SMALL_BLOCK if is_odd else BLOCK
-    threads = (along if along > WARP else shared) if problem.is_heavy else max(along, SMALL_BLOCK)
-    return Plan(ROWS, threads, vector, items, along, repeat=repeat)
+    pads = along > _LINE and pads_freely(problem.workload) and not problem.plain
+    keeps_three = not pads or (is_tight and WARP <= along <= 2 * WARP)
+    return _ITEMS if items == 3 and not keeps_three else items, along
 
 
-def _held_rows(problem: Problem, plan: Plan) -> Plan | None:
-    most = problem.elements_in(DATA_REGISTERS)
-    if not problem.workload.keeps_elements:
-        # A sum need not keep what it has read, so a cluster only serves to fill the GPU.
-        return spread(problem, plan, most) if plan.elements <= most else None
-    if problem.is_heavy and not problem.underfills(plan, 1 / PORTABLE_CLUSTER):
-        if plan.elements > most:
-            return _in_small_blocks(problem, plan)
-        is_crowded = plan.elements > most * 3 // 4 and not has_odd_weights(problem.workload, plan)
-        return replace(plan, packed=is_crowded and can_pack_here(problem, plan))
-    wanted = min(DATA_REGISTERS // 2, most)
-    held = spread(problem, plan, wanted) or spread(problem, doubled(plan), wanted)
-    is_thin = held and held.parts > 1 and held.items <= 4 and problem.itemsize == 2
-    if held and is_thin and drifts(problem.workload, held):
-        # Each thread pays for putting an odd row's sums in order, so half as many should.
-        items = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * held.parts)
-        held = replace(held, threads=SMALL_BLOCK, axis_threads=SMALL_BLOCK, items=items)
-    # For a row or two, every multiprocessor reading twice beats one cluster reading once.
-    lonely = held and held.items > 8 and problem.underfills(held, 1 / (4 * held.parts))
-    return None if lonely and problem.device.largest_cluster > 1 else held
+def _fitted(problem: Problem, vector: int, vectors: int) -> tuple[int, int]:
+    """The most threads that the row keeps at work: an idle lane costs all its instructions."""
+    workload, is_odd = problem.workload, _is_odd(problem, vector)
+    full = (7 / 8 if problem.itemsize == 2 else 4 / 5) if problem.is_busy else 2 / 3
+    fewest = max(3 if is_odd or len(workload.reduced_dims) > 1 else 2, 8 // vector)
+    most = min(problem.elements_in(DATA_REGISTERS) // vector, 2 * max(fewest, _ITEMS))
+    # Stores should fill whole sectors, and most of a line.
+    narrowest = (
+        1 if not workload.stored else 4 if is_odd or vectors > 2 + 4 * problem.is_busy else 2
+    )
+    along = min(ceil_power_of_two(vectors), BLOCK)
+    while along > narrowest and ceil_div(vectors, along // 2) <= most:
+        items = ceil_div(vectors, along)
+        # With no stores to hide behind, shuffles show.
+        if (
+            items >= fewest + (along > _LINE and not workload.stored)
+            and vectors >= full * along * items
+        ):
+            break
+        along //= 2
+    return ceil_div(vectors, along), along
+
+
+def _alone(problem: Problem, plan: Plan) -> Plan | None:
+    """Weights and variances make a cluster dear, so such rows fill a block's registers first."""
+    workload, room = problem.workload, problem.elements_in(DATA_REGISTERS)
+    if not (workload.keeps_elements and (problem.is_heavy or workload.late)):
+        is_roomy = plan.threads < BLOCK or plan.elements <= max(room // 2, plan.vector)
+        return plan if is_roomy else None
+    packs = can_pack_here(problem, plan) and not (workload.late and drifts(workload, plan))
+    if plan.elements > max(room * (2 if packs and can_peel(workload) else 1), plan.vector):
+        return None
+    return replace(plan, packed=packs and plan.threads == BLOCK and plan.elements >= room * 3 // 4)
+
+
+def _in_a_cluster(problem: Problem, plan: Plan) -> Plan | None:
+    """As few and as small blocks as hold the row. A busy row is quicker in a loop than in large
+    blocks, and if it need not be held, than in a large cluster."""
+    workload, largest = problem.workload, problem.device.largest_cluster
+    if problem.is_heavy and (not workload.keeps_elements or has_odd_weights(workload, plan)):
+        return None
+    vectors = items_for(workload, problem.length, plan.vector, 1)
+    room = problem.elements_in(_CLUSTER_REGISTERS)
+    wanted = max(min(room // plan.vector, 4 * _ITEMS * max(_ITEMS // plan.vector, 1)), 1)
+    wanted += wanted // 3 * (problem.itemsize == 2 and _is_odd(problem, plan.vector))
+    # Where rows are few, more blocks help for as long as each has a few loads.
+    filling = min(problem.parts_to_fill(plan, 1), floor_power_of_two(vectors // (2 * BLOCK)))
+    if problem.is_busy and not workload.keeps_elements:
+        largest = min(largest, max(filling, PORTABLE_CLUSTER // 2))
+    parts = min(max(ceil_power_of_two(ceil_div(vectors, SMALL_BLOCK * wanted)), filling), largest)
+    for threads in (SMALL_BLOCK, BLOCK)[: 1 if problem.is_busy else 2]:
+        items, family = ceil_div(vectors, threads * parts), direct_family(workload, parts, False)
+        held = Plan(family, threads, plan.vector, items, threads, parts=parts)
+        # Weights that change inside a vector need the registers that packing saves.
+        crosses = any(each.repeats > 1 for each in workload.loaded)
+        packs = crosses or items > wanted or (held.elements > room and not workload.late)
+        if items <= wanted or (threads == BLOCK and held.elements <= most_elements(problem, held)):
+            return replace(held, packed=packs and can_pack_here(problem, held))
+    return None
 
 
 def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
-    usual, workload = streamed(problem, plan), problem.workload
-    if problem.plain or problem.is_symbolic:
+    """A heavy row takes many short blocks, so that the last wave does not run on alone."""
+    workload = problem.workload
+    # Inputs that are only summed are not widened all at once, and take half the registers.
+    is_lean = problem.itemsize == 2 and len(workload.early) > 1 and not workload.keeps_elements
+    resident = _RESIDENT_BUSY if problem.is_busy and not workload.stored else RESIDENT_BLOCKS
+    usual = streamed(problem, plan, DATA_REGISTERS // (1 if is_lean else 2), resident)
+    if problem.plain or problem.is_symbolic or not problem.is_heavy:
         return usual
     items = max(problem.elements_in(DATA_REGISTERS) // plan.vector, 1)
     steps = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK * items)
-    merges = len(workload.graph.reductions) > 1 and not workload.keeps_elements
-    rows_for_each = RESIDENT_BLOCKS / steps if workload.stored else 1 if problem.any_batch else 4
-    is_busy = not problem.underfills(usual, rows_for_each)
-    if (problem.is_heavy or merges) and is_busy:
-        # Many short blocks, so that the last wave does not run on alone.
-        most = min(problem.device.largest_cluster, PORTABLE_CLUSTER)
-        parts = floor_power_of_two(
-            min(steps, 2 * SMALL_BLOCK) if workload.stored else min(steps // 4, most)
-        )
-        is_split = workload.stored and parts > 1
-        family = SPLIT if is_split else direct_family(workload, parts, streamed=True)
-        short = Plan(
-            family, SMALL_BLOCK, plan.vector, items, SMALL_BLOCK, parts=parts, streamed=True
-        )
-        return short if steps <= MOST_STEPS * parts else usual
-    if merges and (usual.parts, usual.threads) == (1, BLOCK):
-        return replace(usual, threads=2 * BLOCK, axis_threads=2 * BLOCK)  # More loads in flight.
-    return usual
-
-
-def _in_small_blocks(problem: Problem, plan: Plan) -> Plan | None:
-    """A cluster that holds the row. Where that takes larger blocks, a second read is quicker."""
-    items = max(problem.elements_in(_HEAVY_REGISTERS) // plan.vector, 1)
-    whole = ceil_div(plan.items * plan.axis_threads, SMALL_BLOCK)
-    parts = ceil_power_of_two(ceil_div(whole, items))
-    if parts > problem.device.largest_cluster:
-        return None
-    family, items = direct_family(problem.workload, parts, streamed=False), ceil_div(whole, parts)
-    held = Plan(family, SMALL_BLOCK, plan.vector, items, SMALL_BLOCK, parts=parts)
-    # Weights that change inside a vector need the registers that packing saves.
-    crosses = any(each.repeats > 1 for each in problem.workload.loaded)
-    return replace(held, packed=crosses and can_pack_here(problem, held))
+    most = min(problem.device.largest_cluster, PORTABLE_CLUSTER)
+    is_split = bool(workload.stored) and steps > _ITEMS * most
+    parts = floor_power_of_two(min(steps, BLOCK) if is_split else min(steps // _ITEMS, most))
+    is_few = problem.underfills(usual, RESIDENT_BLOCKS / steps if workload.stored else 1)
+    if is_few or steps > MOST_STEPS * parts:
+        return usual
+    family = SPLIT if is_split else direct_family(workload, parts, streamed=True)
+    return Plan(family, SMALL_BLOCK, plan.vector, items, SMALL_BLOCK, parts=parts, streamed=True)

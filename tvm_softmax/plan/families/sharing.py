@@ -36,33 +36,40 @@ def tile_of(problem: Problem, vector: int, width: int, held: int | None = None) 
         least = min(SECTOR_BYTES // (across * size), ceil_power_of_two(problem.length))
         along = max(min(needed, along), least)
     # The warps of one block write their common sectors together.
-    smallest = BLOCK if addressing.straddles(problem.workload, VECTOR_BYTES) else SMALL_BLOCK
+    shares = problem.itemsize > 2 and addressing.straddles(problem.workload, VECTOR_BYTES)
     items = max(ceil_div(problem.length, along), 1)
-    return Plan(SPATIAL, max(along * across, smallest), vector, items, along, across, repeat)
+    return Plan(
+        SPATIAL,
+        max(along * across, BLOCK if shares else SMALL_BLOCK),
+        vector,
+        items,
+        along,
+        across,
+        repeat,
+    )
 
 
 def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None) -> Plan | None:
-    """`plan` has one block hold a whole row. This shares the row in a cluster, with about `wanted`
+    """`plan` has one block hold a whole tile. This shares it in a cluster, with about `wanted`
     elements for each thread, or gives None if `blocks`, or the largest cluster, are too few."""
-    workload, largest, whole = problem.workload, problem.device.largest_cluster, plan.items
-    most = problem.elements_in(DATA_REGISTERS)
-    packs = can_pack_here(problem, plan)
+    largest, whole = problem.device.largest_cluster, plan.items
     # One item more costs less than twice the blocks, each half empty.
-    items = max(wanted // (plan.vector * plan.repeat), 1) + (packs and wanted == most)
+    items = max(wanted // (plan.vector * plan.repeat), 1) + can_pack_here(problem, plan)
     parts = ceil_power_of_two(ceil_div(whole, items))
-    # Larger clusters are slow to find room for. That does not show beside the bytes of 32-bit rows,
-    # and such a row, if it comes alone, takes 15% less time in one.
-    is_slow = workload.is_spatial or problem.itemsize < 4
-    if is_slow and wanted < most and plan.elements <= most * PORTABLE_CLUSTER:
-        parts = min(parts, PORTABLE_CLUSTER)
     if plan.threads >= BLOCK and whole > 4:
         parts = max(parts, min(problem.parts_to_fill(plan, 1), floor_power_of_two(whole // 2)))
     parts = min(parts, largest, blocks or largest)
-    family = direct_family(workload, parts, streamed=False)
-    plan = replace(plan, family=family, items=ceil_div(whole, parts), parts=parts)
-    if plan.elements > max(most * (2 if packs else 1), plan.vector):
-        return None
-    return packed_if_crowded(problem, plan)
+    plan = replace(plan, items=ceil_div(whole, parts), parts=parts)
+    return (
+        packed_if_crowded(problem, plan) if plan.elements <= most_elements(problem, plan) else None
+    )
+
+
+def most_elements(problem: Problem, plan: Plan) -> int:
+    """Past this many for a thread, a second read is quicker. Narrow loads take more registers."""
+    is_full = plan.vector * problem.itemsize == VECTOR_BYTES and not problem.is_heavy
+    halves = 4 if can_pack_here(problem, plan) else 3 if is_full else 2
+    return max(problem.elements_in(DATA_REGISTERS * halves // 2), plan.vector)
 
 
 def can_pack_here(problem: Problem, plan: Plan) -> bool:
@@ -72,17 +79,9 @@ def can_pack_here(problem: Problem, plan: Plan) -> bool:
 
 
 def packed_if_crowded(problem: Problem, plan: Plan) -> Plan:
-    room = problem.elements_in(DATA_REGISTERS)
-    if problem.workload.is_spatial:
-        # Tiles of positions need more registers beside their data than rows do.
-        room = room * (3 if plan.repeat > 1 else 4) // 8
-    return replace(plan, packed=can_pack_here(problem, plan) and plan.elements > room)
-
-
-def doubled(plan: Plan) -> Plan:
-    """One block for each multiprocessor overlaps less, but still beats a second read."""
-    threads, along = 2 * plan.threads, 2 * plan.axis_threads
-    return replace(plan, threads=threads, axis_threads=along, items=ceil_div(plan.items, 2))
+    """Tiles of positions need as many registers beside their data as for it."""
+    is_crowded = plan.threads >= BLOCK and plan.elements > problem.elements_in(DATA_REGISTERS // 2)
+    return replace(plan, packed=is_crowded and can_pack_here(problem, plan))
 
 
 def streamed(
@@ -91,13 +90,8 @@ def streamed(
     """Each step fills `held` registers, and up to `resident` blocks share a multiprocessor."""
     workload, device = problem.workload, problem.device
     items = max(problem.elements_in(held) // (plan.vector * plan.repeat), 1)
-    if not workload.is_spatial and workload.kind != "reduce" and problem.underfills(plan, 1 / 32):
-        items = min(items, 4)
     steps = ceil_div(plan.items, items)
     to_fill = problem.parts_to_fill(plan, resident)
-    busy = not (problem.is_symbolic or problem.underfills(plan, 1.5))
-    if busy and workload.kind == "reduce" and not workload.is_spatial:
-        to_fill = 1  # Combining parts would cost more than it gains.
     if problem.any_batch and not workload.is_spatial:
         # The row may come alone. Blocks of four steps cost a large batch little.
         to_fill = max(to_fill, min(floor_power_of_two(steps // 4), PORTABLE_CLUSTER))

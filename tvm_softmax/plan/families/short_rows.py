@@ -21,19 +21,18 @@ from ...graph.sizes import (
 from ...graph.workload import Operand, Workload
 from ...support.dtypes import ITEMSIZE, register_dtype
 from .. import addressing
-from ..addressing import pads_freely, widest_vector
+from ..addressing import widest_vector
 from ..plan import Plan
-from ..problem import DATA_REGISTERS, SMALL_BLOCK, Problem
+from ..problem import SMALL_BLOCK, Problem
 from ..registers import registers_per_element
 from .base import Family, powers
 
-# Up to these, in elements, shared memory costs less than idle lanes and partial sectors do.
-LONGEST_SHORT_ROW, _LARGEST_SLICE = 128, 512
-_STAGED_REGISTERS = 24
+# Up to this many elements, shared memory costs less than idle lanes and partial sectors do.
+LONGEST_SHORT_ROW = 128
 # A short row takes twice the threads each time that its length passes this many registers' worth.
-_ROW_REGISTERS = 16
-# By the elements of one load.
-_SHORTEST_DIRECT_16_BIT_AXIS = {1: 10, 2: 4, 4: 2}
+_ROW_REGISTERS = 24
+# Of positions, by the elements of one load.
+_SHORTEST_DIRECT_AXIS = {1: 10, 2: 4, 4: 2}
 
 
 class ShortRowFamily(Family):
@@ -59,21 +58,14 @@ class ShortRowFamily(Family):
             return None
         workload, length = problem.workload, problem.length
         vector = widest_vector(workload, through_shared=True)
-        is_shared = pads_freely(workload) and not problem.plain
-
-        def within(registers: int) -> Plan | None:
-            elements = problem.elements_in(registers)
-            of_row = min(elements, problem.elements_in(_ROW_REGISTERS)) if is_shared else elements
-            along = ceil_power_of_two(ceil_div(length, of_row))
-            items = ceil_div(length, along)
-            repeat = floor_power_of_two(elements // items)
-            plan = Plan(cls.name, SMALL_BLOCK, vector, items, along, repeat=repeat)
-            return plan if along <= WARP and cls(workload, plan).slices else None
-
-        plan = within(_STAGED_REGISTERS) or within(DATA_REGISTERS // 2)
-        if plan and problem.underfills(plan) and not is_shared:
-            return within(DATA_REGISTERS // 8) or plan
-        return plan
+        elements = problem.elements_in(_ROW_REGISTERS)
+        along = ceil_power_of_two(ceil_div(length, elements))
+        items = ceil_div(length, along)
+        repeat = floor_power_of_two(elements // items)
+        plan = Plan(cls.name, SMALL_BLOCK, vector, items, along, repeat=repeat)
+        if problem.underfills(plan):
+            plan = replace(plan, repeat=1)
+        return plan if along <= WARP and cls(workload, plan).slices else None
 
     @classmethod
     def candidates(cls, workload: Workload, device: Device) -> Iterator[Plan]:
@@ -166,20 +158,12 @@ def _gains(problem: Problem) -> bool:
     workload, length = problem.workload, problem.length
     if workload.is_spatial:
         inner = problem.guess(workload.inner)
-        narrow = problem.is_narrow and length * inner <= _LARGEST_SLICE
-        odd = addressing.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP and length <= WARP
-        return (narrow or odd) and not _is_better_direct(problem, inner)
-    longest = LONGEST_SHORT_ROW // (2 if problem.itemsize == 2 else 1)
-    longest //= 2 if workload.kind == "reduce" else 1
+        odd = addressing.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP
+        return (problem.is_narrow or odd) and length < _SHORTEST_DIRECT_AXIS[
+            problem.position_vector
+        ]
+    longest = LONGEST_SHORT_ROW // (1 if workload.stored else 2)
+    if problem.itemsize == 2:  # They have half the time. A heavy row's loose ends take more still.
+        longest = 16 if not workload.stored else _ROW_REGISTERS * (4 if problem.is_heavy else 2)
     vector = widest_vector(workload, through_shared=True)
     return length <= longest and not (widest_vector(workload) == vector and length % vector == 0)
-
-
-def _is_better_direct(problem: Problem, inner: int) -> bool:
-    """Whether shared memory would give a slice bank conflicts, or too many two-byte accesses."""
-    if problem.itemsize == 2:
-        vector = problem.position_vector
-        if vector == 1 and inner < 4 and problem.workload.kind == "reduce":
-            return False
-        return problem.length >= _SHORTEST_DIRECT_16_BIT_AXIS[vector]
-    return inner == ceil_power_of_two(inner) and problem.length % 4 == 0

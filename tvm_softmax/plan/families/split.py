@@ -11,9 +11,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...cuda.devices import Device
+from ...graph.layouts import VECTOR_BYTES
 from ...graph.merging import partial_results, rounds
-from ...graph.sizes import Count, Counts, ceil_div, ceil_power_of_two, evaluate, floor_power_of_two
+from ...graph.sizes import (
+    Count,
+    Counts,
+    ceil_div,
+    ceil_power_of_two,
+    common_divisor,
+    evaluate,
+    floor_power_of_two,
+)
 from ...graph.workload import Workload
+from ..addressing import widest_vector
 from ..plan import Plan
 from ..problem import (
     DATA_REGISTERS,
@@ -28,9 +38,10 @@ from .base import MOST_PARTIALS_PER_THREAD, MOST_STEPS, TOO_MANY_PARTIALS
 from .direct import SPLIT, Direct, direct_plans
 from .sharing import tile_of
 
-COMBINING_THREADS = 64
-_MOST_COMBINED = MOST_PARTIALS_PER_THREAD * COMBINING_THREADS
+_COMBINING_THREADS = 64
+_MOST_COMBINED = MOST_PARTIALS_PER_THREAD * _COMBINING_THREADS
 _WORTH_INTERLEAVING = 1 << 20
+_WRITTEN_ITEMS, _LINE_VECTORS = 8, LINE_BYTES // VECTOR_BYTES
 
 
 class SplitFamily(Direct):
@@ -62,9 +73,9 @@ class SplitFamily(Direct):
         tile = Plan(
             SPLIT, SMALL_BLOCK, vector, max(ceil_div(positions.length, along), 1), along, across
         )
-        items = min(max(positions.elements_in(DATA_REGISTERS // 2) // 4, 1), tile.items)
+        items = min(max(positions.elements_in(DATA_REGISTERS // 2) // vector, 1), tile.items)
         steps = ceil_div(tile.items, items)
-        parts = min(positions.parts_to_fill(tile, 2 * RESIDENT_BLOCKS), floor_power_of_two(steps))
+        parts = min(positions.parts_to_fill(tile, RESIDENT_BLOCKS), floor_power_of_two(steps))
         parts = max(parts, ceil_power_of_two(ceil_div(steps, MOST_STEPS)))
         parts = min(parts, floor_power_of_two(_MOST_COMBINED // run))
         return replace(tile, items=items, parts=parts, streamed=True, interleaved=True)
@@ -76,14 +87,30 @@ class SplitFamily(Direct):
 
     @property
     def writer(self) -> SplitFamily:
-        """An interleaved plan's last kernel. With nothing to combine, it can have more blocks."""
-        return SplitFamily(slices.joined(self.workload), _writing(self.workload, self.plan))
+        """An interleaved plan's last kernel. With nothing to combine, it can have more blocks, and
+        whole vectors where the positions make whole lines of them."""
+        positions, plan = slices.joined(self.workload), replace(self.plan, items=_WRITTEN_ITEMS)
+        vector = widest_vector(positions)
+        across = common_divisor(2 * _LINE_VECTORS, evaluate(positions.extents[-1], {}) // vector)
+        if across >= _LINE_VECTORS:
+            along = plan.threads // across
+            plan = Plan(SPLIT, plan.threads, vector, plan.items, along, across, streamed=True)
+        return SplitFamily(
+            positions, replace(plan, parts=self.plan.parts * (4 if self.plan.parts > 2 else 2))
+        )
+
+    @property
+    def combiner(self) -> Plan:
+        """Its second kernel. A thread takes about four of a row's partial results."""
+        parts = self.plan.parts * evaluate(self.workload.extents[-1], {})
+        along = min(ceil_power_of_two(ceil_div(parts, 4)), _COMBINING_THREADS)
+        return Plan(SPLIT, _COMBINING_THREADS, 1, 1, along, parts=parts)
 
     def kernels(self, values: Counts) -> list[tuple[Count, int]]:
         workload, parts, threads = self.workload, self.plan.parts, self.plan.threads
         if self.plan.interleaved:
             blocks = replace(self, workload=slices.joined(workload)).row_blocks(values)
-            combining = evaluate(workload.rows, values), COMBINING_THREADS
+            combining = self._combining_blocks(values), _COMBINING_THREADS
             writing = Direct.kernels(self.writer, values) if workload.stored else []
             return [(blocks * parts, threads), combining, *writing]
         blocks = self.row_blocks(values)
@@ -94,11 +121,15 @@ class SplitFamily(Direct):
             return [*reducing, (blocks, threads), flat]
         return [*reducing, (blocks if workload.kind == "reduce" else blocks * parts, threads)]
 
+    def _combining_blocks(self, values: Counts) -> Count:
+        return ceil_div(evaluate(self.workload.rows, values), self.combiner.groups)
+
     def partial_elements(self, values: Counts) -> Count:
         """A slot for each partial result."""
         parts, results = self.plan.parts, len(partial_results(self.workload.graph))
         if self.plan.interleaved:
-            return evaluate(slices.joined(self.workload).rows, values) * parts * results
+            slots = self.combiner.groups * self.combiner.parts * results
+            return self._combining_blocks(values) * slots
         return self.row_blocks(values) * (parts * self.rows_in_block * results)
 
     def workspace_elements(self, values: Counts) -> Count:
@@ -127,10 +158,6 @@ class SplitFamily(Direct):
 
     def stays_fixed(self, dim: int) -> bool:
         return dim > 0 if self.plan.interleaved else super().stays_fixed(dim)
-
-
-def _writing(workload: Workload, plan: Plan) -> Plan:
-    return replace(plan, parts=2 * plan.parts)
 
 
 def _can_interleave(workload: Workload) -> bool:

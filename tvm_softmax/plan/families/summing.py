@@ -49,8 +49,7 @@ from .base import Family
 from .direct import SPATIAL
 from .sweep import SHARES, Arithmetic, Sweep, holding, mapping, sweeps
 
-# So many blocks that each takes one tile.
-_UNLIMITED = 1 << 16
+_MOST_BLOCKS = 1 << 18
 _INTEGERS = Arithmetic()
 _MANY_COLUMNS, _LONGEST_FIXED = 1 << 14, 1024
 
@@ -128,8 +127,7 @@ class Summing(Family):
         blocks = device.multiprocessors * min(sweep.resident_blocks(), RESIDENT_BLOCKS)
         if sweep.plan.parts > 1:
             # Clusters leave some multiprocessors unused, and a second wave would double the time.
-            has_columns = any(sweep.sums_shape(each)[1] > 1 for each in sweep.foldings)
-            blocks = blocks * 7 // 8 if has_columns else _UNLIMITED
+            blocks = blocks * 7 // 8
         return replace(made, blocks=blocks)
 
     @cached_property
@@ -228,7 +226,7 @@ class Summing(Family):
         return (self._rows or self.sweep).steps(values)
 
     def refusal(self, device: Device) -> str | None:
-        if not isinstance(self.plan, SummingPlan) or not 0 < self.plan.blocks <= 4 * _UNLIMITED:
+        if not isinstance(self.plan, SummingPlan) or not 0 < self.plan.blocks <= _MOST_BLOCKS:
             return "sums across rows need a number of blocks, of at most 262,144"
         if self.plan.family not in FAMILIES:
             return f"there is no family {self.plan.family!r}"

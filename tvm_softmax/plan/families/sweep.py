@@ -32,7 +32,7 @@ from ...graph.sizes import (
 from ...graph.totals import outputs_of, summed_dims
 from ...graph.workload import Operand, Workload
 from ...support.dtypes import ITEMSIZE, register_dtype
-from ..addressing import aligned_vector, anchor, widest_vector
+from ..addressing import aligned_vector, anchor, can_pack, widest_vector
 from ..plan import Plan
 from ..problem import BLOCK, DRAM_BURST_BYTES, SMALL_BLOCK
 from ..registers import data_registers
@@ -115,8 +115,8 @@ class Sweep(Direct):
         own = most(own, 1)
         at_once = most(blocks * least(1 + 8 * (own - 1) // blocks, 4) // own, 1)
         waves = ceil_div(ceil_div(tiles, MOST_STEPS), at_once)
-        made[SHARES] = named(SHARES, least(tiles, at_once * waves))
-        made[TURNS] = named(TURNS, most(ceil_div(tiles, most(made[SHARES], 1)), 1))
+        made[TURNS] = named(TURNS, most(ceil_div(tiles, most(at_once * waves, 1)), 1))
+        made[SHARES] = named(SHARES, ceil_div(tiles, made[TURNS]))
         return made
 
     def kernels(self, values: Counts) -> list[tuple[Count, int]]:
@@ -214,7 +214,7 @@ def holding(workload: Workload, length: int, device: Device) -> Plan | None:
     fewest = min(4 if length // vector % 8 else 8, ceil_power_of_two(length // vector))
     across, budget = 1, _ROW_REGISTERS
     if workload.is_spatial:
-        vector = min(vector, 4 if length <= WARP else 2)
+        vector = min(vector, 4 if length <= WARP or itemsize == 2 else 2)
         across = min(ceil_power_of_two(ceil_div(magnitude(workload.inner), vector)), WARP)
         fewest, budget = 1, _TILE_REGISTERS
     narrowest = min(across, max(DRAM_BURST_BYTES // (vector * itemsize), 1))
@@ -230,7 +230,8 @@ def holding(workload: Workload, length: int, device: Device) -> Plan | None:
         most = budget if threads == SMALL_BLOCK else _ALL_REGISTERS // (2 * BLOCK) - _SPARE
         has_room = plan.parts <= min(device.largest_cluster, PORTABLE_CLUSTER)
         if has_room and Sweep(workload, plan).registers <= most:
-            return plan
+            is_wide = workload.is_spatial and length > WARP and device.capability >= 80
+            return replace(plan, packed=is_wide and can_pack(workload, vector))
     return None
 
 
