@@ -124,13 +124,14 @@ def test_weights_of_odd_rows(width, items, loads_pairs):
     assert bool(re.search(r"\(uint\*\)weight_ptr", source)) == loads_pairs
 
 
-@pytest.mark.parametrize(("width", "threads"), [(2049, 64), (2057, 64), (4105, 128), (8201, 256)])
-def test_an_odd_norm_takes_few_threads_and_bounds_their_registers(width, threads):
+@pytest.mark.parametrize(("width", "vector"), [(577, 1), (2050, 2), (4100, 4), (8201, 1)])
+def test_an_odd_norm_takes_vectors_that_divide_it_and_spills_nothing(width, vector):
     workload = workload_of("layer_norm", (64, width), "bfloat16")
     plan = choose(workload, H100)
-    assert plan.axis_threads == threads
+    assert plan.vector == vector
     (kernel,) = toolkit.resources(bind(workload, plan, "sm_90").program.source, "sm_90").values()
     assert kernel.registers <= 128
+    assert not kernel.stack_bytes
 
 
 def test_a_kernel_says_why_its_tile_is_skewed():

@@ -288,7 +288,7 @@ def test_a_packed_tile_in_a_model_is_right_and_does_not_take_the_read_only_path(
     assert reference.check("softmax", {"x": x}, Built(module)(x), 1) <= 1
 
 
-@pytest.mark.parametrize(("rows", "asks"), [(1 << 14, True), ((1 << 14) + 1, False), ("n", True)])
+@pytest.mark.parametrize(("rows", "asks"), [(1 << 13, True), ((1 << 13) + 1, False), ("n", True)])
 def test_a_norm_of_one_wave_asks_for_its_weights_first(rows, asks):
     inputs = ((rows, 128), F32), ((128,), F32), ((128,), F32)
     module = module_of(lambda *each: op.nn.layer_norm(*each, -1), *inputs)

@@ -21,6 +21,8 @@ def device_function(
     returns: str, name: str, parameters: str, body: str, *args: Expr, head: str = ""
 ) -> Expr:
     head = "".join(header for word, header in _HEADERS.items() if word in body) + head
+    # The emulator keeps all shared memory in one section, which an inline function's cannot join.
+    head += "static " * ("__shared__" in body)
     source = f"\n{head}__forceinline__ __device__ {C_TYPES[returns]} {name}({parameters}) {{\n"
     source += "".join(f"  {line}\n" for line in body.splitlines()) + "}\n"
     if HAS_S_TIR:

@@ -80,9 +80,7 @@ class _Loops:
             if name in stages.in_shared:  # TVM's own would not be aligned for vectors.
                 size = int(view.shape[0]) * ITEMSIZE[dtype]
                 body = f"__shared__ __align__(16) char bytes[{size}];\nreturn bytes;"
-                self.shared[buffer.data] = device_function(
-                    "void*", f"ts_{name}_{size}", "", body, head="static "
-                )
+                self.shared[buffer.data] = device_function("void*", f"ts_{name}_{size}", "", body)
 
     def _allocate(self, tensor: te.Tensor, outer: int) -> None:
         size = math.prod(map(int, tensor.shape[outer:]))
