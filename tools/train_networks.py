@@ -6,12 +6,14 @@ It needs a GPU and torchvision. The runs warm up side by side, and then train in
 
 import argparse
 import fcntl
+import json
 import multiprocessing
 import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib.metadata import version
 from itertools import pairwise, product
 
 import torch
@@ -20,6 +22,7 @@ from torch import nn
 
 import tvm_softmax as ts
 from tvm_softmax.bench.training import TRAINING
+from tvm_softmax.support.files import write_text
 
 WAYS = "torch", "patched", "compiled"
 # Of the first loss, for the mean of any ten steps.
@@ -123,11 +126,7 @@ def train(name, way, steps, lock):
     time = statistics.median(start.elapsed_time(end) for start, end in events)
     losses, peak = torch.stack(losses).tolist(), torch.cuda.max_memory_allocated() / 2**30
     torch.cuda.empty_cache()
-    print(
-        f"{name}, {way}: {time:.1f} ms, {peak:.1f} GiB, loss {losses[0]:.3f} to {losses[-1]:.3f}",
-        flush=True,
-    )
-    return losses, time
+    return losses, time, peak
 
 
 def gap(first, second):
@@ -139,17 +138,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
     parser.add_argument("--lock", help="a file that other users of the GPU lock too")
-    arguments = parser.parse_args()
-    jobs, is_good = list(product(WAYS, arguments.networks)), True
-    spawning = multiprocessing.get_context("spawn")
+    parser.add_argument("--json", help="save the results")
+    arguments, found = parser.parse_args(), []
+    jobs, spawning = list(product(WAYS, arguments.networks)), multiprocessing.get_context("spawn")
     with tempfile.NamedTemporaryFile() as own, ProcessPoolExecutor(len(jobs), spawning) as pool:
         runs = {(w, n): pool.submit(train, n, w, 100, arguments.lock or own.name) for w, n in jobs}
-        for way, name in jobs[len(arguments.networks) :]:
-            (right, usual), (losses, time) = runs["torch", name].result(), runs[way, name].result()
-            apart = gap(right, losses)
-            print(f"{name}, {way}: {time / usual:.2f} of the time, {apart:.2%} apart", flush=True)
-            is_good &= way != "patched" or (apart <= MOST_GAP and time < usual)
-    return not is_good
+        for (way, name), run in runs.items():
+            (losses, time, peak), (right, usual, _) = run.result(), runs["torch", name].result()
+            figures = {"milliseconds": time, "of_torch": time / usual, "peak_gib": peak}
+            figures |= {"first_loss": losses[0], "last_loss": losses[-1], "gap": gap(right, losses)}
+            found.append(
+                {"network": name, "way": way} | {k: round(v, 5) for k, v in figures.items()}
+            )
+            print(found[-1], flush=True)
+    if arguments.json:
+        head = {"format": "tvm-softmax-trained", "version": 1, "gpu": torch.cuda.get_device_name()}
+        stored = head | {"versions": {"torch": version("torch")}, "runs": found}
+        write_text(arguments.json, json.dumps(stored) + "\n")
+    patched = [run for run in found if run["way"] == "patched"]
+    return any(run["gap"] > MOST_GAP or run["of_torch"] >= 1 for run in patched)
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ def shared(problem: Problem) -> Iterator[Plan | None]:
     # A tile of all the positions, with no lane idle, is one run of memory.
     is_run = problem.is_narrow and isinstance(inner, int) and inner == ceil_power_of_two(inner)
     straddling = addressing.straddles(problem.workload, SECTOR_BYTES) and not is_run
-    # Single loads cost instructions and registers of their own.
-    wanted = problem.elements_in(DATA_REGISTERS // (2 if vector == 1 else 1))
+    # Narrow loads cost registers of their own, and so do their weights.
+    is_thin = vector == 1 or (is_half and vector == 2 and bool(problem.workload.late))
+    wanted = problem.elements_in(DATA_REGISTERS // (2 if is_thin else 1))
     line, burst = (tile_of(problem, vector, n) for n in (LINE_BYTES, DRAM_BURST_BYTES))
     if problem.underfills(line, 1 / ceil_div(line.elements, wanted)):
         yield spread(problem, burst, wanted)

@@ -171,13 +171,13 @@ def _in_a_cluster(problem: Problem, plan: Plan) -> Plan | None:
     if problem.is_busy and not workload.keeps_elements:
         largest = min(largest, max(filling, PORTABLE_CLUSTER // 2))
     parts = min(max(ceil_power_of_two(ceil_div(vectors, SMALL_BLOCK * wanted)), filling), largest)
-    for threads in (SMALL_BLOCK, BLOCK)[: 1 if problem.is_busy else 2]:
+    for threads in (SMALL_BLOCK, BLOCK, 2 * BLOCK)[: 1 if problem.is_busy else 3]:
         items, family = ceil_div(vectors, threads * parts), direct_family(workload, parts, False)
         held = Plan(family, threads, plan.vector, items, threads, parts=parts)
         # Weights that change inside a vector need the registers that packing saves.
         crosses = any(each.repeats > 1 for each in workload.loaded)
         packs = crosses or items > wanted or (held.elements > room and not workload.late)
-        if items <= wanted or (threads == BLOCK and held.elements <= most_elements(problem, held)):
+        if items <= wanted or (threads >= BLOCK and held.elements <= most_elements(problem, held)):
             return replace(held, packed=packs and can_pack_here(problem, held))
     return None
 
@@ -187,7 +187,9 @@ def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
     workload = problem.workload
     # Inputs that are only summed are not widened all at once, and take half the registers.
     is_lean = problem.itemsize == 2 and len(workload.early) > 1 and not workload.keeps_elements
-    resident = _RESIDENT_BUSY if problem.is_busy and not workload.stored else RESIDENT_BLOCKS
+    resident = (
+        RESIDENT_BLOCKS if is_lean or workload.stored or not problem.is_busy else _RESIDENT_BUSY
+    )
     usual = streamed(problem, plan, DATA_REGISTERS // (1 if is_lean else 2), resident)
     if problem.plain or problem.is_symbolic or not problem.is_heavy:
         return usual

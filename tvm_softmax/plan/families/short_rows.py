@@ -13,7 +13,6 @@ from ...graph.sizes import (
     Count,
     Counts,
     ceil_div,
-    ceil_power_of_two,
     common_divisor,
     evaluate,
     floor_power_of_two,
@@ -21,7 +20,7 @@ from ...graph.sizes import (
 from ...graph.workload import Operand, Workload
 from ...support.dtypes import ITEMSIZE, register_dtype
 from .. import addressing
-from ..addressing import widest_vector
+from ..addressing import pads_freely, widest_vector
 from ..plan import Plan
 from ..problem import SMALL_BLOCK, Problem
 from ..registers import registers_per_element
@@ -30,7 +29,7 @@ from .base import Family, powers
 # Up to this many elements, shared memory costs less than idle lanes and partial sectors do.
 LONGEST_SHORT_ROW = 128
 # A short row takes twice the threads each time that its length passes this many registers' worth.
-_ROW_REGISTERS = 24
+_ROW_REGISTERS, _PADDED_REGISTERS = 24, 16
 # Of positions, by the elements of one load.
 _SHORTEST_DIRECT_AXIS = {1: 10, 2: 4, 4: 2}
 
@@ -58,10 +57,11 @@ class ShortRowFamily(Family):
             return None
         workload, length = problem.workload, problem.length
         vector = widest_vector(workload, through_shared=True)
-        elements = problem.elements_in(_ROW_REGISTERS)
-        along = ceil_power_of_two(ceil_div(length, elements))
+        along = 1
+        while length > along * _most_items(workload, along):
+            along *= 2
         items = ceil_div(length, along)
-        repeat = floor_power_of_two(elements // items)
+        repeat = floor_power_of_two(problem.elements_in(_ROW_REGISTERS) // items)
         plan = Plan(cls.name, SMALL_BLOCK, vector, items, along, repeat=repeat)
         if problem.underfills(plan):
             plan = replace(plan, repeat=1)
@@ -127,7 +127,7 @@ class ShortRowFamily(Family):
         return super()._row_refusal()
 
     def padded(self) -> Plan | None:
-        items = max(_ROW_REGISTERS // registers_per_element(self.workload), 1)
+        items = _most_items(self.workload, self.plan.axis_threads)
         padded = replace(self.plan, threads=128, items=items, repeat=1)
         return padded if padded.groups >= padded.vector else None
 
@@ -136,6 +136,13 @@ class ShortRowFamily(Family):
 
     def divisor_to_keep(self, dim: int) -> int:
         return 1
+
+
+def _most_items(workload: Workload, along: int) -> int:
+    """Fewer where small tensors pad them, unless 16-bit rows would then need another kernel."""
+    is_padded = pads_freely(workload) and (along == 1 or workload.lead.itemsize > 2)
+    registers = _PADDED_REGISTERS if is_padded else _ROW_REGISTERS
+    return max(registers // registers_per_element(workload), 1)
 
 
 def staging_rooms(workload: Workload) -> dict[Operand, Operand]:

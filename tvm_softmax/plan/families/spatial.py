@@ -28,7 +28,10 @@ from .long_positions import shared, streamed_positions
 from .sharing import TILE_BYTES, can_pack_here, packed_if_crowded, spread, tile_of
 
 _DATA_REGISTERS_OF_A_NARROW_SLICE, _DATA_REGISTERS_OF_A_HEAVY_TILE = 12, 48
+_DATA_REGISTERS_OF_A_LONE_THREAD = 80
 _STREAMING_WARPS = SMALL_BLOCK // WARP
+# Past this axis, the tiles of all resident blocks outgrow the L2 cache.
+_LONGEST_CACHED = 1024
 # Of a skewed tile.
 _RUN, _WARPS = (WARP - 1) * SKEWED_VECTOR, BLOCK // WARP
 _MOST_ITEMS = DATA_REGISTERS // SKEWED_VECTOR
@@ -53,7 +56,10 @@ class SpatialFamily(Direct):
         """The widest tile of positions whose whole axis a block can hold, or else a cluster."""
         if problem.unbounded:
             return streamed_positions(problem)
-        alone = (rule(problem) for rule in (_narrow_slice, _skewed, _heavy_tile, _in_one_block))
+        alone = (
+            rule(problem)
+            for rule in (_narrow_slice, _skewed, _heavy_tile, _in_one_block, _read_again)
+        )
         in_clusters = shared(problem) if problem.workload.keeps_elements else ()
         return next(filter(None, chain(alone, in_clusters)), None) or streamed_positions(problem)
 
@@ -87,6 +93,15 @@ class SpatialFamily(Direct):
         return [self.sentence, *[skewing] * self.is_skewed]
 
 
+def _read_again(problem: Problem) -> Plan | None:
+    """A large cluster of two-byte loads spends its time on combining a heavy row's results. One
+    block that reads the row twice, mostly from the cache, is a fifth quicker."""
+    is_thin = (problem.itemsize, problem.position_vector) == (2, 1) and not problem.is_narrow
+    is_slow = is_thin and problem.is_heavy and problem.workload.keeps_elements
+    plan = Plan(SPATIAL, 2 * BLOCK, 1, 8, 2 * _WARPS, WARP, streamed=True)
+    return plan if is_slow and _LONGEST_CACHED // 2 < problem.length <= _LONGEST_CACHED else None
+
+
 def _narrow_slice(problem: Problem) -> Plan | None:
     """Neighbours along the axis are neighbours in memory too, so many lanes should take them."""
     if problem.is_symbolic or not problem.is_narrow:
@@ -116,7 +131,7 @@ def _skewing_gains(problem: Problem) -> bool:
     if problem.itemsize == 4:
         return problem.length >= 64
     # 16-bit elements leave half the time for it, and in pairs they are quick enough already.
-    return widest_vector(workload) == 1 and problem.length > 128
+    return widest_vector(workload) == 1 and problem.length > (256 if problem.is_heavy else 128)
 
 
 def _skewed(problem: Problem) -> Plan | None:
@@ -185,6 +200,9 @@ def _heavy_tile(problem: Problem) -> Plan | None:
 def _in_one_block(problem: Problem) -> Plan | None:
     workload, length, itemsize = problem.workload, problem.length, problem.itemsize
     vector, held = problem.position_vector, problem.elements_in(DATA_REGISTERS)
+    pair, alone = 8 // itemsize, problem.elements_in(_DATA_REGISTERS_OF_A_LONE_THREAD)
+    if widest_vector(workload) > pair and held < 2 * length * pair <= 2 * alone:
+        vector, held = pair, alone  # One thread then holds the axis, and needs no barrier.
     widest = max(each.itemsize for each in workload.outputs)
     if widest > itemsize and length * itemsize < 4 * widest and not workload.stored:
         vector = min(vector, VECTOR_BYTES // widest)  # The results are much of the traffic.
