@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tvm import te
 
 from ..graph.expressions import Expression
-from ..graph.merging import Round, of_part, waves
+from ..graph.merge_rules import of_part
+from ..graph.merging import Round, waves
 from ..graph.row_graph import Reduction
 from ..ops.compat import Expr
 from ..support.dtypes import register_dtype

@@ -21,7 +21,8 @@ from .expressions import (
 )
 from .frames import Frame, Written, moving_axes, named_results, number, subscripts
 from .gradients import NoGradientError, Seed, gradients
-from .merging import rounds, with_moments
+from .merge_rules import with_moments
+from .merging import rounds
 from .moments import distributed
 from .reading.rows import READS, Access, Reading
 from .row_graph import RowGraph

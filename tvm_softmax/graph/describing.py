@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .expressions import Expression, constant, rewrite, walk
 from .layouts import VECTOR_BYTES, Layout, dense, dense_strides
-from .merging import with_moments
+from .merge_rules import with_moments
 from .reading.rows import Access, Reading
 from .row_graph import RowGraph
 from .sizes import Size, evaluate, magnitude, product, total

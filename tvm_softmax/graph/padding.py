@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from .expressions import Expression, apply, constant, extreme, is_reduction, rewrite
-from .merging import exponential_in, is_clamped
+from .merge_rules import exponential_in, is_clamped
 from .rewrites import folded
 from .row_graph import Reduction
 from .workload import Workload

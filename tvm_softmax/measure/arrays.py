@@ -14,7 +14,7 @@ import numpy as np
 
 from ..graph.expressions import Expression
 from ..graph.interpreter import Bounded, error_ratio, interpret, sums_across
-from ..graph.merging import with_plain_logarithms
+from ..graph.merge_rules import with_plain_logarithms
 from ..graph.row_graph import RowGraph
 from ..graph.sizes import ceil_div, evaluate
 from ..graph.totals import outputs_of, sums_in

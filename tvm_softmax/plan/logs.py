@@ -17,7 +17,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..graph.merging import with_plain_logarithms
+from ..graph.merge_rules import with_plain_logarithms
 from ..graph.workload import Operand, Workload
 from ..support.files import Json
 from .plan import Plan, SummingPlan

@@ -10,7 +10,8 @@ from tvm import te
 from ...cuda.launch import WARP
 from ...graph.expressions import Expression
 from ...graph.layouts import VECTOR_BYTES
-from ...graph.merging import Round, as_one, of_part, rounds, whole
+from ...graph.merge_rules import of_part
+from ...graph.merging import Round, as_one, rounds, whole
 from ...graph.sizes import ceil_div
 from ...ops.compat import Expr
 from ...plan import addressing

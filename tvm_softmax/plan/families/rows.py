@@ -19,6 +19,7 @@ from .direct import LONG_ROWS, ROWS, SPLIT, Direct, direct_family, items_for
 from .sharing import can_pack_here, most_elements, streamed
 from .short_rows import LONGEST_SHORT_ROW
 
+# A thread's data in a cluster; and its elements in narrow vectors, usually and at most.
 _CLUSTER_REGISTERS, _NARROW_ELEMENTS, _MOST_NARROW_ELEMENTS = 80, 24, 56
 # Eight vectors side by side make a cache line, and four loads in flight keep memory busy.
 _LINE, _ITEMS = 8, 4
@@ -39,19 +40,17 @@ class RowFamily(Direct):
 
     @classmethod
     def choose(cls, problem: Problem) -> Plan:
-        if not problem.unbounded and (narrow := _in_narrow_vectors(problem)):
-            return narrow
-        plan = _in_one_block(problem)
-        held = None if problem.unbounded else _alone(problem, plan) or _in_a_cluster(problem, plan)
-        return held or _streamed_rows(problem, plan)
+        """The first rule that holds the row, or else a loop over it."""
+        plan, rules = _in_one_block(problem), (_in_narrow_vectors, _alone, _in_a_cluster)
+        held = (rule(problem, plan) for rule in rules if not problem.unbounded)
+        return next(filter(None, held), None) or _streamed_rows(problem, plan)
 
     def padded(self) -> Plan | None:
         plan = self.plan
-        is_tiny = plan.items == 1 and not is_peeled(self.workload, plan)
-        padded = Plan(
-            ROWS, SMALL_BLOCK, plan.vector, _ITEMS, _LINE if is_tiny else plan.axis_threads
-        )
-        return padded if plan.axis_threads <= _LINE else None
+        is_tiny = plan.items == 1 and plan.axis_threads < _LINE
+        is_tiny &= not is_peeled(self.workload, plan)
+        along = _LINE if is_tiny else plan.axis_threads
+        return Plan(ROWS, SMALL_BLOCK, plan.vector, _ITEMS, along) if along <= _LINE else None
 
 
 class LongRowFamily(Direct):
@@ -74,24 +73,6 @@ def _of_threads(vector: int, items: int, along: int) -> Plan:
     """A row that needs barriers has a block to itself, so that they hold up no other row."""
     threads = along if along > WARP else SMALL_BLOCK
     return Plan(ROWS, threads, vector, items, along, repeat=2 if items == 1 else 1)
-
-
-def _in_narrow_vectors(problem: Problem) -> Plan | None:
-    """An odd 16-bit row costs a layer norm twice the instructions, for its weights and its order of
-    summation. Vectors that divide its length need none of those, even if they hold one element."""
-    workload, length = problem.workload, problem.length
-    widest = Plan(ROWS, BLOCK, widest_vector(workload), 1)
-    vector = common_divisor(widest.vector, workload.length)
-    if (
-        vector == widest.vector
-        or not has_odd_weights(workload, widest)
-        or workload.length != length
-    ):
-        return None
-    along = min(ceil_power_of_two(max(ceil_div(length, _NARROW_ELEMENTS), 16 // vector)), BLOCK)
-    plan = _of_threads(vector, ceil_div(length // vector, along), along)
-    fits = plan.elements <= problem.elements_in(_MOST_NARROW_ELEMENTS)
-    return plan if fits and length * vector > LONGEST_SHORT_ROW else None
 
 
 def _in_one_block(problem: Problem) -> Plan:
@@ -127,21 +108,30 @@ def _fitted(problem: Problem, vector: int, vectors: int) -> tuple[int, int]:
     full = (7 / 8 if problem.itemsize == 2 else 4 / 5) if problem.is_busy else 2 / 3
     fewest = max(3 if is_odd or len(workload.reduced_dims) > 1 else 2, 8 // vector)
     most = min(problem.elements_in(DATA_REGISTERS) // vector, 2 * max(fewest, _ITEMS))
-    # Stores should fill whole sectors, and most of a line.
-    narrowest = (
-        1 if not workload.stored else 4 if is_odd or vectors > 2 + 4 * problem.is_busy else 2
-    )
+    # Stores should fill half a line. Only the shortest rows make do with a sector.
+    is_shortest = not is_odd and vectors <= (6 if problem.is_busy else 2)
+    narrowest = (2 if is_shortest else _LINE // 2) if workload.stored else 1
     along = min(ceil_power_of_two(vectors), BLOCK)
     while along > narrowest and ceil_div(vectors, along // 2) <= most:
-        items = ceil_div(vectors, along)
-        # With no stores to hide behind, shuffles show.
-        if (
-            items >= fewest + (along > _LINE and not workload.stored)
-            and vectors >= full * along * items
-        ):
+        # With no stores to hide behind, many shuffles need an item more.
+        items, shuffles_show = ceil_div(vectors, along), along > _LINE and not workload.stored
+        if items >= fewest + shuffles_show and vectors >= full * along * items:
             break
         along //= 2
     return ceil_div(vectors, along), along
+
+
+def _in_narrow_vectors(problem: Problem, widest: Plan) -> Plan | None:
+    """An odd 16-bit row costs a layer norm twice the instructions, for its weights and its order of
+    summation. Vectors that divide its length need none of those, even if they hold one element."""
+    workload, length = problem.workload, problem.length
+    vector = common_divisor(widest.vector, length)
+    is_odd = vector < widest.vector and has_odd_weights(workload, widest)
+    if not is_odd or workload.length != length or length * vector <= LONGEST_SHORT_ROW:
+        return None
+    along = min(ceil_power_of_two(max(ceil_div(length, _NARROW_ELEMENTS), 16 // vector)), BLOCK)
+    plan = _of_threads(vector, ceil_div(length // vector, along), along)
+    return plan if plan.elements <= problem.elements_in(_MOST_NARROW_ELEMENTS) else None
 
 
 def _alone(problem: Problem, plan: Plan) -> Plan | None:
@@ -164,8 +154,9 @@ def _in_a_cluster(problem: Problem, plan: Plan) -> Plan | None:
         return None
     vectors = items_for(workload, problem.length, plan.vector, 1)
     room = problem.elements_in(_CLUSTER_REGISTERS)
-    wanted = max(min(room // plan.vector, 4 * _ITEMS * max(_ITEMS // plan.vector, 1)), 1)
-    wanted += wanted // 3 * (problem.itemsize == 2 and _is_odd(problem, plan.vector))
+    wanted = max(min(room, max(DATA_REGISTERS, 16 * plan.vector)) // plan.vector, 1)
+    if problem.itemsize == 2 and _is_odd(problem, plan.vector):
+        wanted += wanted // 3  # Fewer threads then pay for the loose ends.
     # Where rows are few, more blocks help for as long as each has a few loads.
     filling = min(problem.parts_to_fill(plan, 1), floor_power_of_two(vectors // (2 * BLOCK)))
     if problem.is_busy and not workload.keeps_elements:
@@ -187,9 +178,8 @@ def _streamed_rows(problem: Problem, plan: Plan) -> Plan:
     workload = problem.workload
     # Inputs that are only summed are not widened all at once, and take half the registers.
     is_lean = problem.itemsize == 2 and len(workload.early) > 1 and not workload.keeps_elements
-    resident = (
-        RESIDENT_BLOCKS if is_lean or workload.stored or not problem.is_busy else _RESIDENT_BUSY
-    )
+    only_compares = problem.is_busy and not (is_lean or workload.stored)
+    resident = _RESIDENT_BUSY if only_compares else RESIDENT_BLOCKS
     usual = streamed(problem, plan, DATA_REGISTERS // (1 if is_lean else 2), resident)
     if problem.plain or problem.is_symbolic or not problem.is_heavy:
         return usual

@@ -56,10 +56,8 @@ class SpatialFamily(Direct):
         """The widest tile of positions whose whole axis a block can hold, or else a cluster."""
         if problem.unbounded:
             return streamed_positions(problem)
-        alone = (
-            rule(problem)
-            for rule in (_narrow_slice, _skewed, _heavy_tile, _in_one_block, _read_again)
-        )
+        rules = _narrow_slice, _skewed, _heavy_tile, _in_one_block, _read_again
+        alone = (rule(problem) for rule in rules)
         in_clusters = shared(problem) if problem.workload.keeps_elements else ()
         return next(filter(None, chain(alone, in_clusters)), None) or streamed_positions(problem)
 
@@ -116,9 +114,8 @@ def _narrow_slice(problem: Problem) -> Plan | None:
     # One warp needs no barrier, so it takes up to twice as much first.
     in_a_warp = min(wanted, WARP // tile.position_threads)
     along = ceil_power_of_two(max(in_a_warp, ceil_div(elements * tile.repeat, 2 * held)))
-    plan = replace(
-        tile, threads=SMALL_BLOCK, axis_threads=along, items=ceil_div(length, along) or 1
-    )
+    items = max(ceil_div(length, along), 1)
+    plan = replace(tile, threads=SMALL_BLOCK, axis_threads=along, items=items)
     return plan if plan.groups else None
 
 

@@ -95,9 +95,8 @@ class SplitFamily(Direct):
         if across >= _LINE_VECTORS:
             along = plan.threads // across
             plan = Plan(SPLIT, plan.threads, vector, plan.items, along, across, streamed=True)
-        return SplitFamily(
-            positions, replace(plan, parts=self.plan.parts * (4 if self.plan.parts > 2 else 2))
-        )
+        parts = self.plan.parts * (4 if self.plan.parts > 2 else 2)
+        return SplitFamily(positions, replace(plan, parts=parts))
 
     @property
     def combiner(self) -> Plan:
