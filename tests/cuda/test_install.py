@@ -128,7 +128,7 @@ gpu.Gpu.launcher = noted
 torch._C._cuda_getCurrentRawStream = lambda device: stream
 seen = []
 for stream in 64, 128:
-    x = torch.zeros(1, 600_002)[:, 1:]
+    x = torch.zeros(1, 1_100_002)[:, 1:]
     y = ts.torch.softmax(x)
     names = {x.data_ptr() - 4: "x", y.data_ptr(): "y"}
     assert {each for each, _ in launches} == {stream}
