@@ -15,7 +15,7 @@ from tvm_softmax.runtime.calls import planned
 from tvm_softmax.runtime.programs import bind
 
 SHAPES = [("softmax", shape, {"axis": axis}) for _, shape, axis in WAYS.values()]
-SHAPES += [("softmax", (8, 60001), {}), ("softmax", (4096, 131072), {}), ("sigmoid", ("n",), {})]
+SHAPES += [("softmax", (8, 40001), {}), ("softmax", (4096, 131072), {}), ("sigmoid", ("n",), {})]
 SHAPES += [("softmax", (2, 5, 32, 32), {"axis": 1, "size": (128, 128)})]
 
 

@@ -167,8 +167,9 @@ def _in_a_cluster(problem: Problem, plan: Plan) -> Plan | None:
         held = Plan(family, threads, plan.vector, items, threads, parts=parts)
         # Weights that change inside a vector need the registers that packing saves.
         crosses = any(each.repeats > 1 for each in workload.loaded)
-        packs = crosses or items > wanted or (held.elements > room and not workload.late)
-        if items <= wanted or (threads >= BLOCK and held.elements <= most_elements(problem, held)):
+        is_roomy = items <= wanted and threads <= BLOCK
+        packs = crosses or not is_roomy or (held.elements > room and not workload.late)
+        if is_roomy or (threads >= BLOCK and held.elements <= most_elements(problem, held)):
             return replace(held, packed=packs and can_pack_here(problem, held))
     return None
 
