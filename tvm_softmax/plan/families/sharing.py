@@ -67,7 +67,7 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
 
 def most_elements(problem: Problem, plan: Plan) -> int:
     """Past this many for a thread, a second read is quicker. Narrow loads take more registers."""
-    is_full = plan.vector * problem.itemsize == VECTOR_BYTES and not problem.is_heavy
+    is_full = (plan.vector, problem.itemsize) == (4, 4) and not problem.is_heavy
     halves = 4 if can_pack_here(problem, plan) else 3 if is_full else 2
     return max(problem.elements_in(DATA_REGISTERS * halves // 2), plan.vector)
 
