@@ -43,7 +43,10 @@ def _read_partials(tile: Tile, result: Expression, identity: Expression, count: 
     def read(repeat: Expr, lane: Expr, item: Expr) -> Expr:
         part = item * tile.plan.axis_threads + tile.axis_thread
         stored = _slot(tile, result, part, repeat, lane)
-        return te.if_then_else(part < tile.plan.parts, stored, scalars.literal(identity))
+        # An interleaved plan's first kernel leaves nothing for rows past the last.
+        rows = [tile.has_row(repeat)] if tile.context.plan.interleaved else []
+        is_written = te.all(part < tile.plan.parts, *rows)
+        return te.if_then_else(is_written, stored, scalars.literal(identity))
 
     return tile.stages.compute(WORKSPACE, (*tile.results_shape, count), read)
 

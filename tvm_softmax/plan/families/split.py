@@ -103,7 +103,7 @@ class SplitFamily(Direct):
         """Its second kernel. A thread takes about four of a row's partial results."""
         parts = self.plan.parts * evaluate(self.workload.extents[-1], {})
         along = min(ceil_power_of_two(ceil_div(parts, 4)), _COMBINING_THREADS)
-        return Plan(SPLIT, _COMBINING_THREADS, 1, 1, along, parts=parts)
+        return Plan(SPLIT, _COMBINING_THREADS, 1, 1, along, parts=parts, interleaved=True)
 
     def kernels(self, values: Counts) -> list[tuple[Count, int]]:
         workload, parts, threads = self.workload, self.plan.parts, self.plan.threads
