@@ -124,4 +124,3 @@ def test_new_results_get_their_commit_and_a_headline_with_the_losses(figures, tm
         "| focal (our worst) | 2.0 | 5.0 |",
     ):
         assert expected in texts["headline"]
-    assert "No times are stored" not in texts["headline"]

@@ -24,8 +24,11 @@ def execute(path):
     return notebook
 
 
-def with_small_figures(notebook):
+def tidied(notebook):
     """With 64 colours, a figure takes a fraction of the bytes."""
+    for cell in notebook.cells:  # A finished progress bar leaves only spaces.
+        if "outputs" in cell:
+            cell.outputs = [each for each in cell.outputs if each.get("text", "kept").strip()]
     for output in (each for cell in notebook.cells for each in cell.get("outputs", ())):
         if figure := output.get("data", {}).get("image/png"):
             image, small = Image.open(io.BytesIO(base64.b64decode(figure))), io.BytesIO()
@@ -40,4 +43,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", metavar="NOTEBOOK")
     for path in parser.parse_args().paths:
-        write_text(path, nbformat.writes(with_small_figures(execute(path))) + "\n")
+        write_text(path, nbformat.writes(tidied(execute(path))) + "\n")

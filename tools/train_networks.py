@@ -59,26 +59,27 @@ class UNet(nn.Module):
         return self.last(x)
 
 
-def unet(is_patched, device, size=128):
+def unet(is_patched, device, scale, size=128):
     """Labels smooth noise by its brightness, with the Dice loss of the benchmark."""
 
     def batch():
-        field = F.interpolate(torch.rand(2, 1, 8, 8, 8, device=device), size, mode="trilinear")
+        coarse = torch.rand(2 * scale, 1, 8, 8, 8, device=device)
+        field = F.interpolate(coarse, size, mode="trilinear")
         return field + 0.02 * torch.randn_like(field), (field[:, 0] * 14).long().clamp(max=13)
 
     dice = TRAINING["train-dice-3d"]
     return UNet(), dice.ours() if is_patched else partial(dice.torch, torch), batch
 
 
-def convnext(is_patched, device, size=224):
+def convnext(is_patched, device, scale, size=224):
     """Tells 100 coarse patterns apart, under noise."""
     from torchvision.models import convnext_tiny
 
     patterns = F.interpolate(torch.randn(100, 3, 2, 2, device=device), size)
 
     def batch():
-        labels = torch.randint(100, [64], device=device)
-        images = patterns[labels] + 2 * torch.randn(64, 3, size, size, device=device)
+        labels = torch.randint(100, [64 * scale], device=device)
+        images = patterns[labels] + 2 * torch.randn(len(labels), 3, size, size, device=device)
         return images.contiguous(memory_format=torch.channels_last), labels
 
     # Compiled code would draw other layers to drop.
@@ -92,10 +93,10 @@ def convnext(is_patched, device, size=224):
 NETWORKS = {"unet": unet, "convnext": convnext}
 
 
-def train(name, way, steps, lock):
+def train(name, way, steps, scale, lock):
     """Each step's loss, the median step's milliseconds, and the peak GiB."""
     torch.manual_seed(0)
-    network, loss_of, batch = NETWORKS[name](way == "patched", "cuda")
+    network, loss_of, batch = NETWORKS[name](way == "patched", "cuda", scale)
     if way == "patched":
         ts.torch.patch(network)
     optimizer = torch.optim.AdamW(network.cuda().parameters(), 2e-4, fused=True)
@@ -138,11 +139,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
     parser.add_argument("--lock", help="a file that other users of the GPU lock too")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies each batch")
     parser.add_argument("--json", help="save the results")
     arguments, found = parser.parse_args(), []
     jobs, spawning = list(product(WAYS, arguments.networks)), multiprocessing.get_context("spawn")
     with tempfile.NamedTemporaryFile() as own, ProcessPoolExecutor(len(jobs), spawning) as pool:
-        runs = {(w, n): pool.submit(train, n, w, 100, arguments.lock or own.name) for w, n in jobs}
+        how = 100, arguments.scale, arguments.lock or own.name
+        runs = {(w, n): pool.submit(train, n, w, *how) for w, n in jobs}
         for (way, name), run in runs.items():
             (losses, time, peak), (right, usual, _) = run.result(), runs["torch", name].result()
             figures = {"milliseconds": time, "of_torch": time / usual, "peak_gib": peak}
@@ -153,7 +156,11 @@ def main():
             print(found[-1], flush=True)
     if arguments.json:
         head = {"format": "tvm-softmax-trained", "version": 1, "gpu": torch.cuda.get_device_name()}
-        stored = head | {"versions": {"torch": version("torch")}, "runs": found}
+        stored = head | {
+            "versions": {"torch": version("torch")},
+            "scale": arguments.scale,
+            "runs": found,
+        }
         write_text(arguments.json, json.dumps(stored) + "\n")
     patched = [run for run in found if run["way"] == "patched"]
     return any(run["gap"] > MOST_GAP or run["of_torch"] >= 1 for run in patched)

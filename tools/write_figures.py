@@ -21,7 +21,7 @@ import tables as networks  # noqa: E402
 from figures.heads import HEADS  # noqa: E402
 from tables import table  # noqa: E402
 
-from tvm_softmax.bench.results import ALONE, OURS, Row  # noqa: E402
+from tvm_softmax.bench.results import ALONE, OURS, TUNED, Row  # noqa: E402
 from tvm_softmax.support.files import write_text  # noqa: E402
 
 RESULTS, PAGES = ROOT / "docs/results", (ROOT / "README.md", ROOT / "docs/benchmarks.md")
@@ -171,42 +171,53 @@ def _headline(kernels: Stored, models: Stored, steps: Stored) -> Iterator[str]:
         if r.name in _HEADLINES
     }
     yield from _beside_torch(f"Kernels, µs on an {kernels.where}", times, shown)
-    if models:
-        rows = [row for row in models.data["results"] if not row["network"].endswith(networks.OPEN)]
-        tried = {row["precision"] for row in rows if row["contender"] == OURS}
-        precision, times = "mixed" if "mixed" in tried else min(tried), {}
-        for row in (row for row in rows if row["precision"] == precision):
+    times = {}
+    for row in models.data["results"]:
+        if row["precision"] == "mixed" and not row["network"].endswith(networks.OPEN):
             own = times.setdefault(row["network"], {})
             if "microseconds" in row:
                 own[row["contender"].replace(".", "_")] = row["microseconds"]
-        title = f"Whole networks in {precision} precision, µs on an {models.where}"
-        if not any(networks.EAGER in each for each in times.values()):
-            title += ", beside `torch.compile` alone"
-        yield from _beside_torch(title, times, {n: n for n in ("deeplab", "resnet50", "bert")})
-    if steps:
-        times = {row.name: row.times for row in steps.rows}
-        shown = {f"train-{name}": name for name in ("layer-norm-768", "group-norm-unet", "focal")}
-        yield from _beside_torch(f"Training steps, µs on an {steps.where}", times, shown)
-    absent = [
-        name for name, stored in (("whole networks", models), ("training", steps)) if not stored
-    ]
-    if absent:
-        yield f"No times are stored for {' or for '.join(absent)} yet, so we claim no gain there."
+    title = f"Whole networks in mixed precision, µs on an {models.where}"
+    yield from _beside_torch(title, times, {n: n for n in ("deeplab", "resnet50", "bert")})
+    times = {row.name.removeprefix("train-"): row.times for row in steps.rows}
+    shown = {name: name for name in ("layer-norm-768", "group-norm-unet", "focal")}
+    yield from _beside_torch(f"Training steps, µs on an {steps.where}", times, shown)
+
+
+def _trained(stored: Stored) -> str:
+    runs, lines = {(run["network"], run["way"]): run for run in stored.data["runs"]}, []
+    for network in dict.fromkeys(network for network, _ in runs):
+        own = [runs[network, way] for way in ("patched", "torch", "compiled")]
+        times = (f"{run['milliseconds']:.1f} ms ({run['peak_gib']:.1f} GiB)" for run in own)
+        losses = f"{own[0]['first_loss']:.2f} to {own[0]['last_loss']:.2f}"
+        lines.append([network, *times, losses, f"{own[0]['gap']:.2%}"])
+    return table(["Network", "Patched", "PyTorch", "Compiled", "Loss", "Gap"], lines)
+
+
+def _tuning(kernels: Stored) -> str:
+    gains = {r.name: r.times[OURS] / r.times[TUNED] for r in kernels.rows if TUNED in r.times}
+    best, worst = (pick(gains, key=gains.__getitem__) for pick in (max, min))
+    return (
+        f"A shipped record serves {len(gains)} of the [kernels above](#kernels). Without it they "
+        f"take {geometric_mean(gains.values()):.3f} times as long in the geometric mean, from "
+        f"{gains[worst]:.2f} times for `{worst}` to {gains[best]:.2f} for `{best}`."
+    )
 
 
 def sections(folder: Path = RESULTS) -> dict[str, str]:
-    names = "workloads", "heads", "relay", "networks", "training"
-    kernels, heads, relay, models, steps = (Stored(folder / f"{name}.json") for name in names)
+    names = "workloads", "heads", "relay", "networks", "training", "trained"
+    kernels, heads, relay, models, steps, trained = (Stored(folder / f"{n}.json") for n in names)
     sweeps = (Stored(folder / f"{name}.json.gz") for name in ("sweep", "rowwise-sweep", "widths"))
     relay_rows = ([row.name, *(_time(row, name) for name in _RELAY)] for row in relay.rows)
-    absent = ["No result of this benchmark is stored yet."]
     parts = {
         "headline": _headline(kernels, models, steps),
         "kernels": _kernels(kernels),
         "heads": [heads.origin, _times(heads.rows)],
         "sweeps": _sweeps(*sweeps),
-        "networks": [models.origin, networks.markdown(models.data)] if models else absent,
-        "training": [steps.origin, _times(steps.rows)] if steps else absent,
+        "networks": [models.origin, networks.markdown(models.data)],
+        "training": [steps.origin, _times(steps.rows)],
+        "trained": [trained.origin, _trained(trained)],
+        "tuning": [_tuning(kernels)],
         "relay": [relay.origin, table(["Workload", *_RELAY.values()], relay_rows)],
     }
     return {name: "\n\n".join(each) for name, each in parts.items()}
