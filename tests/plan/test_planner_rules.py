@@ -80,6 +80,8 @@ RULES = {
     "slice-of-vectors": (SINGLE, TINY, (99, 3, N), (2, 4), "family"),
     "short-row-in-a-thread": (HALF, TINY, (99, N), range(9, 32, 2), "axis_threads"),
     "lone-thread": (SINGLE, LARGE, (1, N, 272), range(20, 60), "vector"),
+    "odd-tile-of-two-warps": (SINGLE, LARGE, (1, N, 273), range(15, 30), "axis_threads"),
+    "largest-cluster-of-pairs": (HALF, LARGE, (1, N, 130), range(3000, 5000), "streamed"),
     "odd-norm-read-again": (norm, LARGE, (1, N, 131), range(400, 600), "streamed"),
     "odd-norm-in-a-cluster": (norm, LARGE, (1, N, 67), range(900, 1200), "streamed"),
     "short-row": (HALF, TINY, (99, N), range(33, 64, 2), "family"),

@@ -46,7 +46,9 @@ def shared(problem: Problem) -> Iterator[Plan | None]:
     if is_half and not problem.underfills(line, 1 / PORTABLE_CLUSTER):
         # Packed, they may fit a portable cluster, which is quicker to find room for.
         yield from (spread(problem, tile, wanted, PORTABLE_CLUSTER) for tile in tiles)
-    yield from (spread(problem, tile, wanted) for tile in tiles)
+    # The largest clusters of pairs drift too far apart to write their common sectors together.
+    blocks = PORTABLE_CLUSTER if straddling and is_half and vector == 2 else None
+    yield from (spread(problem, tile, wanted, blocks) for tile in tiles)
 
 
 def streamed_positions(problem: Problem) -> Plan:

@@ -28,7 +28,7 @@ from .long_positions import shared, streamed_positions
 from .sharing import TILE_BYTES, can_pack_here, packed_if_crowded, spread, tile_of
 
 _DATA_REGISTERS_OF_A_NARROW_SLICE, _DATA_REGISTERS_OF_A_HEAVY_TILE = 12, 48
-_DATA_REGISTERS_OF_A_LONE_THREAD = 80
+_DATA_REGISTERS_OF_A_LONE_THREAD, _DATA_REGISTERS_OF_NARROW_LOADS = 80, 40
 _STREAMING_WARPS = SMALL_BLOCK // WARP
 # Past this axis, the tiles of all resident blocks outgrow the L2 cache.
 _LONGEST_CACHED = 1024
@@ -203,8 +203,12 @@ def _in_one_block(problem: Problem) -> Plan | None:
     widest = max(each.itemsize for each in workload.outputs)
     if widest > itemsize and length * itemsize < 4 * widest and not workload.stored:
         vector = min(vector, VECTOR_BYTES // widest)  # The results are much of the traffic.
+    most = max(held, vector)
+    if itemsize > 2 and addressing.straddles(workload, VECTOR_BYTES) and not workload.late:
+        # With more, the assembler of an exact shape finishes one repeat before it loads the next.
+        held = problem.elements_in(_DATA_REGISTERS_OF_NARROW_LOADS)
     plans = (tile_of(problem, vector, width, held) for width in TILE_BYTES)
-    plan = next((each for each in plans if each.elements <= max(held, vector)), None)
+    plan = next((each for each in plans if each.elements <= most), None)
     if plan is None:
         return None
     if plan.axis_threads > 1 and problem.underfills(plan, 1):
