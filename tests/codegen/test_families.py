@@ -40,6 +40,7 @@ FORCED = {
     "spatial-wide-cluster": (Plan("spatial", 64, 4, 5, 2, 32, parts=4), (2, 35, 132)),
     "flat": (Plan("split", 64, 4, 2, 4, 16, parts=8, streamed=True, flat=True), (2, 150, 68)),
     "flat-odd": (Plan("split", 64, 1, 4, 8, 8, parts=4, streamed=True, flat=True), (3, 1201, 7)),
+    "flat-short": (Plan("split", 64, 1, 4, 2, 32, parts=2, streamed=True, flat=True), (2, 90, 33)),
     "flat-wide": (Plan("split", 64, 1, 2, 2, 32, 2, 2, streamed=True, flat=True), (2, 21, 301)),
     "short-rows": (Plan("short-rows", 64, 4, 7, 2, repeat=2), (131, 13, 1)),
     "short-slices": (Plan("short-rows", 64, 4, 5, 1, repeat=2), (57, 5, 3)),
@@ -85,7 +86,7 @@ def test_each_choice_in_a_plan_reaches_the_code(name, change):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_backward"])
-@pytest.mark.parametrize("name", ["spatial-cluster", "cluster", "flat-odd"])
+@pytest.mark.parametrize("name", ["spatial-cluster", "cluster", "flat-odd", "flat-short"])
 @pytest.mark.in_turn("name", "op", "dtype")
 def test_16_bit_values_packed_or_written_flat(name, op, dtype):
     plan, shape = FORCED[name]

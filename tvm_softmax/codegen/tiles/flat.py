@@ -48,6 +48,9 @@ class _SliceTile(RowTile):
         skipped = tirx.truncdiv(thread, self._period) * (self.plan.items - 1)
         return thread + skipped * self._period
 
+    def whole_items(self) -> int:
+        return 0  # Its items lie a period apart, which may be more than a block.
+
     def along_axis(self, item: Expr) -> Expr:
         return self._first() + item.astype(self.context.index_dtype) * self._period
 

@@ -37,17 +37,16 @@ class RowTile(Tile):
     def _vectors(self, repeat: Expr) -> Expr:
         return (self.length - self._head(repeat)) // self.plan.vector
 
-    def _whole_items(self) -> int:
+    def whole_items(self) -> int:
         """How many items every thread is known to have."""
         plan, length = self.plan, self.workload.length
         if plan.streamed or self.parts > 1 or not isinstance(length, int):
             return 0
-        return (
-            length // plan.vector - geometry.is_peeled(self.workload, plan)
-        ) // plan.axis_threads
+        vectors = length // plan.vector - geometry.is_peeled(self.workload, plan)
+        return vectors // plan.axis_threads
 
     def body(self) -> Fragment:
-        plan, whole = self.plan, self._whole_items()
+        plan, whole = self.plan, self.whole_items()
 
         def within(repeat: Expr, item: Expr) -> Expr:
             inside = self.along_axis(item) < self._vectors(repeat)

@@ -38,15 +38,8 @@ def tile_of(problem: Problem, vector: int, width: int, held: int | None = None) 
     # The warps of one block write their common sectors together.
     shares = problem.itemsize > 2 and addressing.straddles(problem.workload, VECTOR_BYTES)
     items = max(ceil_div(problem.length, along), 1)
-    return Plan(
-        SPATIAL,
-        max(along * across, BLOCK if shares else SMALL_BLOCK),
-        vector,
-        items,
-        along,
-        across,
-        repeat,
-    )
+    threads = max(along * across, BLOCK if shares else SMALL_BLOCK)
+    return Plan(SPATIAL, threads, vector, items, along, across, repeat)
 
 
 def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None) -> Plan | None:
@@ -60,9 +53,8 @@ def spread(problem: Problem, plan: Plan, wanted: int, blocks: int | None = None)
         parts = max(parts, min(problem.parts_to_fill(plan, 1), floor_power_of_two(whole // 2)))
     parts = min(parts, largest, blocks or largest)
     plan = replace(plan, items=ceil_div(whole, parts), parts=parts)
-    return (
-        packed_if_crowded(problem, plan) if plan.elements <= most_elements(problem, plan) else None
-    )
+    fits = plan.elements <= most_elements(problem, plan)
+    return packed_if_crowded(problem, plan) if fits else None
 
 
 def most_elements(problem: Problem, plan: Plan) -> int:

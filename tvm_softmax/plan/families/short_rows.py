@@ -166,9 +166,8 @@ def _gains(problem: Problem) -> bool:
     if workload.is_spatial:
         inner = problem.guess(workload.inner)
         odd = addressing.straddles(workload, VECTOR_BYTES) and inner <= 2 * WARP
-        return (problem.is_narrow or odd) and length < _SHORTEST_DIRECT_AXIS[
-            problem.position_vector
-        ]
+        is_short = length < _SHORTEST_DIRECT_AXIS[problem.position_vector]
+        return is_short and (problem.is_narrow or odd)
     longest = LONGEST_SHORT_ROW // (1 if workload.stored else 2)
     if problem.itemsize == 2:  # They have half the time. A heavy row's loose ends take more still.
         longest = 16 if not workload.stored else _ROW_REGISTERS * (4 if problem.is_heavy else 2)
