@@ -142,6 +142,8 @@ def main():
     parser.add_argument("--scale", type=int, default=1, help="multiplies each batch")
     parser.add_argument("--json", help="save the results")
     arguments, found = parser.parse_args(), []
+    if not torch.cuda.is_available():
+        parser.error("training needs a GPU, and torch found none")
     jobs, spawning = list(product(WAYS, arguments.networks)), multiprocessing.get_context("spawn")
     with tempfile.NamedTemporaryFile() as own, ProcessPoolExecutor(len(jobs), spawning) as pool:
         how = 100, arguments.scale, arguments.lock or own.name
