@@ -17,6 +17,11 @@ def test_one_result_for_each_row(op):
     run_checked(op, {"x": x}, (1, 3), PLAN)
 
 
+def test_the_first_kernels_threads_do_not_limit_the_parts():
+    plan = Plan("split", 32, 2, 2, 1, 32, parts=64, streamed=True, interleaved=True)
+    run_checked("reduce_sum", {"x": np.round(random((2, 777, 12, 3)))}, (1, 3), plan)
+
+
 @pytest.mark.parametrize(
     ("shape", "groups", "is_interleaved"),
     [

@@ -152,7 +152,9 @@ class SplitFamily(Direct):
             return super().refusal(device)
         if plan.parts * evaluate(workload.extents[-1], {}) > _MOST_COMBINED:
             return TOO_MANY_PARTIALS
-        of_positions = replace(plan, interleaved=False, parts=max(plan.parts, 2))
+        # The first kernel combines no parts, so it only needs them to be a power of two.
+        parts = 2 if plan.parts > 0 and plan.parts.bit_count() == 1 else plan.parts
+        of_positions = replace(plan, interleaved=False, parts=parts)
         return SplitFamily(slices.joined(workload), of_positions).refusal(device)
 
     def stays_fixed(self, dim: int) -> bool:
