@@ -101,11 +101,15 @@ def _miss(got: Sequence[Any], right: Sequence[Any], case: Any) -> str:
     return ""
 
 
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(float) if "float" in array.dtype.name else array
+
+
 def _best_by_node(model: onnx.ModelProto, inputs: Sequence[Any]) -> list[np.ndarray]:
     """The results if each node is computed in float64, and rounded once to its type."""
     known = {value.name: each for value, each in zip(model.graph.input, inputs, strict=True)}
     for node in model.graph.node:
-        wide = {n: x.astype(float) if "float" in x.dtype.name else x for n, x in known.items()}
+        wide = {name: _widened(each) for name, each in known.items()}
         own, exact = (evaluated(node, opsets_of(model), each) for each in (known, wide))
         known |= {n: b.astype(a.dtype) for n, a, b in zip(node.output, own, exact, strict=True)}
     return [known[value.name] for value in model.graph.output]
@@ -124,7 +128,7 @@ def _is_out_of_reach(got: Sequence[Any], inputs: list[Any], right: list[Any], ca
             np.testing.assert_allclose(a, b, *[np.finfo(b.dtype).eps] * 2)
         if _miss(best, right, case) and not _miss(got, best, case):
             return True
-        wide = [x.astype(float) if "float" in x.dtype.name else x for x in inputs]
+        wide = [_widened(each) for each in inputs]
         return all(
             (a.dtype, a.shape) == (b.dtype, b.shape) and _ulps(a, exact) < min(_ulps(b, exact), 1)
             for a, b, exact in zip(got, right, _best_by_node(case.model, wide), strict=True)

@@ -46,17 +46,13 @@ def _checksum(path: Path) -> int:
 
 
 class Stored:
-    """One file of results. It is false if there is none."""
+    """One file of results."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.data = path, dict[str, Any]()
-        if path.exists():
-            with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-                self.data = json.load(file)
+        self.path = path
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+            self.data: dict[str, Any] = json.load(file)
         self.rows = [Row(**row) for row in self.data.get("rows", ())]
-
-    def __bool__(self) -> bool:
-        return bool(self.data)
 
     @property
     def where(self) -> str:
@@ -132,9 +128,8 @@ def _sweeps(softmaxes: Stored, norms: Stored, widths: Stored) -> Iterator[str]:
     yield f"{softmaxes.origin} A ratio is the geometric mean, with the worst in brackets."
     yield _sweep({k: [row for row in softmaxes.rows if kind(row) == k] for k in kinds}, "copy")
     for stored, name in (norms, "Norms, maxima and argmaxes"), (widths, "Widths of public models"):
-        if stored:
-            yield f"[Measured](results/{stored.path.name}) on an {stored.where}:"
-            yield _sweep({name: stored.rows}, "floor")
+        yield f"[Measured](results/{stored.path.name}) on an {stored.where}:"
+        yield _sweep({name: stored.rows}, "floor")
 
 
 def _beside_torch(
