@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..cuda.gpu import Gpu, checked
+from ..cuda.graphs import captured
 
 # Starts the work on one set of buffers.
 Work = Callable[[int], object]
@@ -74,21 +75,15 @@ class Timer:
 
     @contextmanager
     def capture(self, work: Work, count: int) -> Iterator[Callable[[], object]]:
-        cuda = self._cuda
-        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        checked(cuda.cuStreamBeginCapture(self.stream, mode))
-        try:
+        def run() -> None:
             for index in range(count):
                 work(index)
-        finally:
-            ended = cuda.cuStreamEndCapture(self.stream)
-        graph = checked(ended)
-        executable = checked(cuda.cuGraphInstantiate(graph, 0))
+
+        graph, _, _ = captured(self.stream, run)
         try:
-            yield lambda: checked(cuda.cuGraphLaunch(executable, self.stream))
+            yield lambda: checked(self._cuda.cuGraphLaunch(graph, self.stream))
         finally:
-            cuda.cuGraphExecDestroy(executable)
-            cuda.cuGraphDestroy(graph)
+            self._cuda.cuGraphExecDestroy(graph)
 
     def time(
         self, work: Work, sets: int, capture: Capture | None = None, replays: int = REPLAYS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -15,6 +15,7 @@ import tvm_ffi
 
 from ...cuda import gpu
 from ...cuda.gpu import checked
+from ...cuda.graphs import captured
 from ...runtime.arrays import HOST
 from ..legalizing.indexing import WAITS_FOR_A_TEST
 from .call_log import CallLog
@@ -58,22 +59,6 @@ def _own_stream(device: int) -> Iterator[int]:
             yield stream
         finally:
             cuda.cuStreamDestroy(stream)
-
-
-def _captured(stream: int, run: Callable[[], Results]) -> tuple[Any, int, Results]:
-    """An executable graph, how many nodes it has, and what `run` gave."""
-    cuda = gpu.driver()
-    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    checked(cuda.cuStreamBeginCapture(stream, relaxed))
-    try:
-        results = run()
-    finally:
-        ended = cuda.cuStreamEndCapture(stream)
-    graph = checked(ended)
-    try:
-        return checked(cuda.cuGraphInstantiate(graph, 0)), cuda.cuGraphGetNodes(graph)[-1], results
-    finally:
-        cuda.cuGraphDestroy(graph)
 
 
 class Recording:
@@ -122,11 +107,11 @@ class Recording:
                 machine.run_in_order(self._inputs, stream)
             finally:
                 checked(gpu.driver().cuStreamSynchronize(stream))
-            return _captured(stream, partial(machine.run, self._inputs, stream, instrument))
+            return captured(stream, partial(machine.run, self._inputs, stream, instrument))
 
     def _record_into(self, instead: Mapping[int, tvm.runtime.Tensor]) -> Any:
         with _own_stream(self._device.index) as own, tvm_ffi.use_raw_stream(self._device, own):
-            graph, nodes, _ = _captured(own, partial(self._log.play, instead))
+            graph, nodes, _ = captured(own, partial(self._log.play, instead))
         self._graphs.callback(gpu.driver().cuGraphExecDestroy, graph)
         return graph if nodes == self._nodes else None
 
