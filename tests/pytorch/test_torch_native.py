@@ -1,6 +1,7 @@
 """The autograd node in C++. With no GPU, its launches go to the emulator."""
 
 import ctypes
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,3 +125,17 @@ def test_with_no_working_compiler_python_goes_on(monkeypatch, tmp_path):
     native._SOURCE.write_text("?")
     assert not native.build.advance(wait=True)
     assert all("_Rows" in repr(step(ours, inputs)[0].grad_fn) for _ in range(3))
+
+
+def test_the_compiler_starts_when_a_gradient_is_repeated(monkeypatch, tmp_path):
+    inputs, ours = leaves(SHAPE, 4), CASES["rowwise"][0]
+    monkeypatch.setattr(native, "build", build := native._Build())
+    monkeypatch.setattr(native, "_SOURCE", tmp_path / "broken.cpp")
+    native._SOURCE.write_text("?")
+    step(ours, inputs)
+    assert not build._compiler
+    step(ours, inputs)
+    assert build._compiler.wait()
+    step(ours, inputs)
+    assert build._is_over
+    assert not Path(build._folder.name).exists()

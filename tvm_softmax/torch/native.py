@@ -1,7 +1,7 @@
 """Repeats a known call, in both directions, with no Python.
 
 An autograd function in Python takes a third longer than torch's own, whatever it does. So once a
-program is seen to train, `replay.cpp` is compiled against its torch, in the background and once for
+gradient is repeated, `replay.cpp` is compiled against its torch, in the background and once for
 each installation. Until it is ready, or with no compiler, Python launches the same kernels.
 """
 
@@ -34,8 +34,6 @@ from .operations import How, Operation
 from .tapes import Room, Tape
 
 _SOURCE, _TORCH = Path(__file__).with_name("replay.cpp"), Path(torch.__file__).parent
-# A program with fewer backward calls would be over before the compiler.
-_CALLS_BEFORE_COMPILING = 100
 _MOST_CALLS, _MOST_BACKWARDS = 1 << 14, 4
 _DRIVER = "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuLaunchKernelEx"
 # For each handle, what C++ calls for a gradient that it cannot launch.
@@ -48,15 +46,13 @@ replay: Any = None
 class _Build:
     def __init__(self) -> None:
         self.library: ctypes.CDLL | None = None
-        self._is_over, self._calls = os.environ.get("TVM_SOFTMAX_NATIVE") == "off", 0
+        self._is_over = os.environ.get("TVM_SOFTMAX_NATIVE") == "off"
         self._compiler: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
     def advance(self, wait: bool = False) -> bool:
         """Takes the next step if one is due, and says whether the library is there."""
-        self._calls += 1
-        is_due = wait or self._calls % _CALLS_BEFORE_COMPILING == 0
-        if is_due and not self._is_over:
+        if not self._is_over and (wait or not self._is_compiling()):
             with self._lock:
                 try:
                     self._load(wait)
@@ -66,6 +62,9 @@ class _Build:
                     logging.getLogger(__name__).info("Python launches every kernel: %s", error)
                 self._is_over = True
         return self.library is not None
+
+    def _is_compiling(self) -> bool:
+        return self._compiler is not None and self._compiler.poll() is None
 
     def _load(self, wait: bool) -> None:
         global replay
@@ -105,7 +104,7 @@ class _Build:
             return Path(name, "replay.so").read_bytes()
 
     def _stop(self) -> None:
-        if self._compiler and self._parent == os.getpid() and self._compiler.poll() is None:
+        if self._compiler and self._parent == os.getpid() and self._is_compiling():
             with suppress(OSError):
                 os.killpg(self._compiler.pid, signal.SIGKILL)
             self._compiler.wait()
@@ -191,11 +190,11 @@ def offer(
 ) -> None:
     """Teaches `replay` a call and this gradient of it, if it can repeat them."""
     driver = driver_of(forward.device)
-    if not driver or not build.advance() or backward in forward.backwards:
+    # Layouts that never come again are worth neither the compiler nor a handle.
+    if not driver or not backward.repeats or backward in forward.backwards:
         return
     is_full = len(_pull_backs) >= _MOST_CALLS or len(forward.backwards) >= _MOST_BACKWARDS
-    # Layouts that never come again are not worth a handle.
-    if is_full or not backward.repeats or any(r.waits for r, _ in forward.calls + backward.calls):
+    if is_full or any(r.waits for r, _ in forward.calls + backward.calls) or not build.advance():
         return
     forward.backwards[backward] = back.given
     kind = operation.kinds.get(how.key) or next(_kinds)
