@@ -1,17 +1,17 @@
 """Trains a 3-D U-Net and ConvNeXt-tiny from one seed: plain, patched and under torch.compile.
 
 Prints each step time and how far the losses part, and fails if they do or if patching is no gain.
-It needs a GPU and torchvision. The runs warm up side by side, and then train in turn.
+It needs a GPU and torchvision. The runs compile side by side. They then train in turn on an idle
+host, since a step's time includes the host's.
 """
 
 import argparse
-import fcntl
 import json
 import multiprocessing
 import statistics
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from itertools import pairwise, product
@@ -23,8 +23,9 @@ from torch import nn
 import tvm_softmax as ts
 from tvm_softmax.bench.training import TRAINING
 from tvm_softmax.support.files import write_text
+from tvm_softmax.torch import native
 
-WAYS = "torch", "patched", "compiled"
+WAYS, STEPS = ("torch", "patched", "compiled"), 100
 # Of the first loss, for the mean of any ten steps.
 MOST_GAP = 0.05
 
@@ -59,11 +60,11 @@ class UNet(nn.Module):
         return self.last(x)
 
 
-def unet(is_patched, device, scale, size=128):
+def unet(is_patched, device, size=128):
     """Labels smooth noise by its brightness, with the Dice loss of the benchmark."""
 
     def batch():
-        coarse = torch.rand(2 * scale, 1, 8, 8, 8, device=device)
+        coarse = torch.rand(2, 1, 8, 8, 8, device=device)
         field = F.interpolate(coarse, size, mode="trilinear")
         return field + 0.02 * torch.randn_like(field), (field[:, 0] * 14).long().clamp(max=13)
 
@@ -71,14 +72,14 @@ def unet(is_patched, device, scale, size=128):
     return UNet(), dice.ours() if is_patched else partial(dice.torch, torch), batch
 
 
-def convnext(is_patched, device, scale, size=224):
+def convnext(is_patched, device, size=224):
     """Tells 100 coarse patterns apart, under noise."""
     from torchvision.models import convnext_tiny
 
     patterns = F.interpolate(torch.randn(100, 3, 2, 2, device=device), size)
 
     def batch():
-        labels = torch.randint(100, [64 * scale], device=device)
+        labels = torch.randint(100, [64], device=device)
         images = patterns[labels] + 2 * torch.randn(len(labels), 3, size, size, device=device)
         return images.contiguous(memory_format=torch.channels_last), labels
 
@@ -93,12 +94,14 @@ def convnext(is_patched, device, scale, size=224):
 NETWORKS = {"unet": unet, "convnext": convnext}
 
 
-def train(name, way, steps, scale, lock):
-    """Each step's loss, the median step's milliseconds, and the peak GiB."""
+def prepare(name, way):
+    """Compiles all that a step needs, and keeps the run in this process for `train`."""
+    global prepared
     torch.manual_seed(0)
-    network, loss_of, batch = NETWORKS[name](way == "patched", "cuda", scale)
+    network, loss_of, batch = NETWORKS[name](way == "patched", "cuda")
     if way == "patched":
         ts.torch.patch(network)
+        native.build.advance(wait=True)
     optimizer = torch.optim.AdamW(network.cuda().parameters(), 2e-4, fused=True)
 
     def forward(x, labels):
@@ -108,26 +111,42 @@ def train(name, way, steps, scale, lock):
     forward = torch.compile(forward) if way == "compiled" else forward
     forward(*batch()).backward()
     torch.cuda.empty_cache()
-    losses, events = [], []
-    with open(lock, "a") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        torch.manual_seed(1)
-        torch.cuda.reset_peak_memory_stats()
-        for _ in range(steps):
-            inputs, (start, end) = batch(), (torch.cuda.Event(enable_timing=True) for _ in "se")
-            start.record()
-            optimizer.zero_grad()
-            loss = forward(*inputs)
-            loss.backward()
-            optimizer.step()
-            end.record()
-            losses.append(loss.detach())
-            events.append((start, end))
-        torch.cuda.synchronize()
+    prepared = forward, optimizer, batch
+
+
+def train():
+    """Each step's loss, the median step's milliseconds, and the peak GiB."""
+    (forward, optimizer, batch), losses, events = prepared, [], []
+    torch.manual_seed(1)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(STEPS):
+        inputs, (start, end) = batch(), (torch.cuda.Event(enable_timing=True) for _ in "se")
+        start.record()
+        optimizer.zero_grad()
+        loss = forward(*inputs)
+        loss.backward()
+        optimizer.step()
+        end.record()
+        losses.append(loss.detach())
+        events.append((start, end))
+    torch.cuda.synchronize()
     time = statistics.median(start.elapsed_time(end) for start, end in events)
     losses, peak = torch.stack(losses).tolist(), torch.cuda.max_memory_allocated() / 2**30
     torch.cuda.empty_cache()
     return losses, time, peak
+
+
+def trained(networks):
+    """What `train` gives for each way and network."""
+    spawning = multiprocessing.get_context("spawn")
+    with ExitStack() as owner:
+        processes = {
+            job: owner.enter_context(ProcessPoolExecutor(1, spawning))
+            for job in product(WAYS, networks)
+        }
+        for each in [own.submit(prepare, name, way) for (way, name), own in processes.items()]:
+            each.result()
+        return {job: own.submit(train).result() for job, own in processes.items()}
 
 
 def gap(first, second):
@@ -138,31 +157,20 @@ def gap(first, second):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*NETWORKS])
-    parser.add_argument("--lock", help="a file that other users of the GPU lock too")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies each batch")
     parser.add_argument("--json", help="save the results")
     arguments, found = parser.parse_args(), []
     if not torch.cuda.is_available():
         parser.error("training needs a GPU, and torch found none")
-    jobs, spawning = list(product(WAYS, arguments.networks)), multiprocessing.get_context("spawn")
-    with tempfile.NamedTemporaryFile() as own, ProcessPoolExecutor(len(jobs), spawning) as pool:
-        how = 100, arguments.scale, arguments.lock or own.name
-        runs = {(w, n): pool.submit(train, n, w, *how) for w, n in jobs}
-        for (way, name), run in runs.items():
-            (losses, time, peak), (right, usual, _) = run.result(), runs["torch", name].result()
-            figures = {"milliseconds": time, "of_torch": time / usual, "peak_gib": peak}
-            figures |= {"first_loss": losses[0], "last_loss": losses[-1], "gap": gap(right, losses)}
-            found.append(
-                {"network": name, "way": way} | {k: round(v, 5) for k, v in figures.items()}
-            )
-            print(found[-1], flush=True)
+    runs = trained(arguments.networks)
+    for (way, name), (losses, time, peak) in runs.items():
+        right, usual, _ = runs["torch", name]
+        figures = {"milliseconds": time, "of_torch": time / usual, "peak_gib": peak}
+        figures |= {"first_loss": losses[0], "last_loss": losses[-1], "gap": gap(right, losses)}
+        found.append({"network": name, "way": way} | {k: round(v, 5) for k, v in figures.items()})
+        print(found[-1])
     if arguments.json:
         head = {"format": "tvm-softmax-trained", "version": 1, "gpu": torch.cuda.get_device_name()}
-        stored = head | {
-            "versions": {"torch": version("torch")},
-            "scale": arguments.scale,
-            "runs": found,
-        }
+        stored = head | {"versions": {"torch": version("torch")}, "runs": found}
         write_text(arguments.json, json.dumps(stored) + "\n")
     patched = [run for run in found if run["way"] == "patched"]
     return any(run["gap"] > MOST_GAP or run["of_torch"] >= 1 for run in patched)
