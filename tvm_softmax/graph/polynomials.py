@@ -162,8 +162,11 @@ def _sum(terms: Sequence[Monomial], dtype: str) -> Expression:
             [term.without({side: 1}) for term in terms if side in term.factors]
             for side in (guard, negated(guard))
         ]
-        made = apply("select", guard, *(_sum(side, dtype) if side else zero for side in sides))
         rest = [t for t in terms if guard not in t.factors and negated(guard) not in t.factors]
+        if rest and not sides[1]:  # One predicated fma, for a product, a select and a sum.
+            others = _sum(rest, dtype)
+            return apply("select", guard, apply("add", _sum(sides[0], dtype), others), others)
+        made = apply("select", guard, *(_sum(side, dtype) if side else zero for side in sides))
     elif shared and max(shared.values()) > 1:
         (((node, is_above), _),) = shared.most_common(1)
         factor = {node: 1 if is_above else -1}
