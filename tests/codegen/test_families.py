@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +10,14 @@ import pytest
 import reference
 from reference import OPS
 from support import WAYS, inputs_for, random, run_checked, run_planned, shifted
+from tvm import topi
 
 import tvm_softmax as ts
 from tvm_softmax.api.operators import Call
 from tvm_softmax.cuda import emulator, gpu
 from tvm_softmax.cuda.devices import parse_device
 from tvm_softmax.plan import choose
+from tvm_softmax.plan.families import slices
 from tvm_softmax.plan.plan import Plan
 from tvm_softmax.runtime.programs import bind
 from tvm_softmax.support.dtypes import FLOATS
@@ -123,6 +126,21 @@ def test_weights_for_each_position_are_handed_to_the_flat_kernel(channels, dtype
     result, plan = run_planned(norm, x, weight)
     assert plan.flat
     assert reference.error_ratio(result, *reference.norm(x, (1,), weight)) <= 1
+
+
+@pytest.mark.parametrize(("op", "is_finished"), [("mul", True), ("div", False)])
+def test_a_flat_kernel_is_handed_finished_values_unless_they_are_more(op, is_finished):
+    plan, shape = FORCED["flat"]
+    join, x, handed = {"mul": operator.mul, "div": operator.truediv}[op], random(shape), []
+    scaled = ts.rowwise(lambda x: join(x, topi.sqrt(topi.sum(x * x, 1, keepdims=True))))
+
+    def pick(workload, _):
+        handed.extend(node.op for node in slices.handed_over(workload))
+        return plan
+
+    expected = join(x, np.linalg.norm(x.astype("float64"), axis=1, keepdims=True))
+    np.testing.assert_allclose(run_planned(scaled, x, pick=pick)[0], expected, rtol=2e-6)
+    assert handed == ["sqrt" if is_finished else "sum"]
 
 
 def _thresholds(shape_of, dtype, longest):

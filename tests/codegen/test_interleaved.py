@@ -17,6 +17,14 @@ def test_one_result_for_each_row(op):
     run_checked(op, {"x": x}, (1, 3), PLAN)
 
 
+@pytest.mark.parametrize("length", [127, 128, 129])
+def test_rows_that_fill_their_blocks_and_rows_that_just_do_not(length):
+    x = 5 + random((2, length, 12, 3))
+    norm = ts.rowwise(lambda x: ts.ops.group_norm(x, 12, -1))
+    result, _ = run_planned(norm, x.reshape(2, length, 36), pick=lambda *_: PLAN)
+    assert reference.error_ratio(result, *reference.norm(x, (1, 3))) <= 1
+
+
 def test_the_first_kernels_threads_do_not_limit_the_parts():
     plan = Plan("split", 32, 2, 2, 1, 32, parts=64, streamed=True, interleaved=True)
     run_checked("reduce_sum", {"x": np.round(random((2, 777, 12, 3)))}, (1, 3), plan)

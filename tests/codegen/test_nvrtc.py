@@ -103,6 +103,13 @@ def test_a_plain_norm_is_as_lean_as_a_built_one(op, shape):
     assert not re.search(r"(div|rcp)\.rn", ptx(any_length.source))
 
 
+def test_only_a_group_norms_weights_need_a_division():
+    workload = Call.of("group_norm", (4, 40, 30, 34), "float32", groups=4, weight=(40,)).workload
+    source = planned(workload, parse_device("sm_90")).program.source
+    divided = re.findall(r"(x|out|weight)\w*_ptr.*[/%] 1020\b", source)
+    assert set(divided) == {"weight"}
+
+
 @pytest.mark.parametrize("length", [1001, 3000, 50_257])
 def test_a_length_gives_the_same_bits_as_an_argument_and_as_a_constant(length):
     x = random((3, length)) + 3

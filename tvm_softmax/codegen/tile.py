@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from tvm import te
@@ -23,6 +24,14 @@ from .access import Fragment, Place
 from .stages import LocalStage, Stages
 
 Reach = Literal["thread", "warp", "block"]
+
+
+def divided(index: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """Quotient and remainder. The compiler cannot see that an index is never negative. So this
+    rounds as the instruction does, with no correction: a shift floors, and a division truncates."""
+    if isinstance(divisor, tirx.IntImm) and divisor.value.bit_count() == 1:
+        return tirx.floordiv(index, divisor), tirx.floormod(index, divisor)
+    return tirx.truncdiv(index, divisor), tirx.truncmod(index, divisor)
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,12 @@ class Tile:
         return self.workload.reduced_dims
 
     @property
+    def is_filled(self) -> bool:
+        """Whether a row is known to be whole chunks, as many for each of its blocks."""
+        length = self.workload.length
+        return isinstance(length, int) and 0 == length % (self.family.chunk * self.parts) < length
+
+    @property
     def block(self) -> Expr:
         return self._block()
 
@@ -191,9 +206,8 @@ class Tile:
             extent = self.context.size(self.workload.extents[dim])
             if isinstance(extent, tirx.IntImm) and not extent.value:
                 extent += 1  # TVM refuses to divide by 0, even where no thread would.
-            # Indices are never negative, and truncation spares the sign correction.
-            coordinates.append(tirx.truncmod(index, extent))
-            index = tirx.truncdiv(index, extent)
+            index, rest = divided(index, extent)
+            coordinates.append(rest)
         return [index, *reversed(coordinates)] if dims else []
 
     def along_dims(self, index: LocalStage, dims: Sequence[int]) -> LocalStage:
@@ -217,10 +231,19 @@ class Tile:
 
     def place(self, operand: Operand, index: LocalStage, lanes: int) -> Place:
         """Where the element `index(repeat, item)` of a row lies in global memory."""
-        coordinates = self.along_dims(index, self.axis_dims)
+        dims, strides, extents = self.axis_dims, operand.strides, self.workload.extents
+        coordinates = self.along_dims(index, dims)
+        is_even = operand.repeats == 1 and all(
+            strides[outer] == strides[inner] * extents[inner] for outer, inner in pairwise(dims)
+        )
 
         def start(repeat: Expr, item: Expr) -> Expr:
-            within = self.offset(operand, self.axis_dims, coordinates(repeat, item))
+            # Where it has no gaps, its loads need not wait for the divisions.
+            within = (
+                self.offset(operand, dims[-1:], [index(repeat, item)])
+                if is_even
+                else self.offset(operand, dims, coordinates(repeat, item))
+            )
             return self.row_starts[operand](repeat) + within
 
         def lanes_left(repeat: Expr, item: Expr) -> Expr:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..graph.expressions import Expression, rewrite, walk
-from ..graph.rewrites import with_checked_norms, with_row_divisions, with_wrapping
+from ..graph.rewrites import as_computed, with_wrapping
 from ..ops.compat import Expr
 from . import intrinsics, scalars
 from .access import Fragment, Held
@@ -80,7 +80,7 @@ def held_for_row(tile: Tile, value: Expression, known: Known) -> LocalStage:
 def of_element(tile: Tile, loaded: Loaded, value: Expression, known: Known) -> LocalStage:
     """What depends on the row alone is computed first, once."""
     if tile.workload.kind != "map":
-        value = with_row_divisions(with_checked_norms(value))
+        value = as_computed(value)
     nodes = walk([value], lambda node: not node.varies or node in loaded.shared)
     rows = {n: held_for_row(tile, n, known) for n in nodes if not n.varies and n.op != "constant"}
     given = {**rows, **loaded.shared}

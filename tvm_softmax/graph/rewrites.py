@@ -130,6 +130,11 @@ def with_checked_norms(value: Expression) -> Expression:
     return rewrite([value], rule, stop=lambda node: not node.varies)[0]
 
 
+def as_computed(value: Expression) -> Expression:
+    """An element's value, as a kernel with reductions computes it."""
+    return with_row_divisions(with_checked_norms(value))
+
+
 def with_wrapping(
     value: Expression, indices: Container[int], known: Container[Expression]
 ) -> Expression:

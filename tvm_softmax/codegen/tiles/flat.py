@@ -8,6 +8,7 @@ needs the results of only one vector's positions.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from ...graph.expressions import Expression
 from ...graph.sizes import evaluate
@@ -16,7 +17,7 @@ from ...plan import addressing
 from ...plan.families import slices
 from ...plan.families.split import SplitFamily
 from ...plan.plan import WORKSPACE, Plan
-from .. import core
+from .. import core, values
 from ..access import Fragment
 from ..stages import LocalStage, Stages
 from ..tile import Context, Tile
@@ -65,9 +66,7 @@ def slot(context: Context, tile: Tile, result: Expression, row: Expr) -> Expr:
 
 def hand_over(tile: Tile, known: Known) -> Stages:
     """Has `tile` store the results of its rows, and gives the kernel that writes from them."""
-    results = slices.handed_over(tile.workload)
-    for result in results:
-        store_result(tile.context, tile, result, known[result])
+    results = store_results(tile.context, tile, known)
     run = _SliceTile(tile.context)
     inputs = core.row_inputs(run)
     for loaded in core.load(run, [run.body(), *run.edges()]):
@@ -77,12 +76,16 @@ def hand_over(tile: Tile, known: Known) -> Stages:
     return run.stages
 
 
-def store_result(context: Context, tile: Tile, result: Expression, own: LocalStage) -> None:
-    def access(repeat: Expr, lane: Expr) -> tuple[Expr, ...]:
+def store_results(context: Context, tile: Tile, known: Known) -> list[Expression]:
+    def access(result: Expression, own: LocalStage, repeat: Expr, lane: Expr) -> tuple[Expr, ...]:
         place = slot(context, tile, result, tile.row_number(repeat) + lane)
         return place, own(repeat, lane), tile.leads_row(repeat)
 
-    tile.stages.store(WORKSPACE, tile.results_shape, access)
+    results = slices.handed_over(context.workload)
+    for result in results:
+        own = values.held_for_row(tile, result, known)
+        tile.stages.store(WORKSPACE, tile.results_shape, partial(access, result, own))
+    return results
 
 
 def _load_result(

@@ -64,6 +64,9 @@ class SpatialTile(Tile):
 
     def _is_on_axis(self, _: Expr, item: Expr) -> Expr:
         inside, length = self.along_axis(item) < self.length, self.workload.length
+        # Elsewhere a call takes the length as an argument, and would round otherwise than a build.
+        if self.plan.interleaved and self.is_filled:
+            return tirx.const(True, "bool")
         if self.plan.streamed or self.parts > 1 or not isinstance(length, int):
             return inside
         # Relieved of the tests, the assembler stores one repeat before it loads the other, which

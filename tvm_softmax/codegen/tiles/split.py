@@ -10,7 +10,7 @@ from functools import partial
 from tvm import te
 
 from ...graph.expressions import Expression
-from ...graph.merging import Round, partial_results, rounds, whole
+from ...graph.merging import Round, partial_results, rounds
 from ...graph.sizes import ceil_div, evaluate
 from ...ops.compat import Expr, tirx
 from ...plan.families import slices
@@ -111,9 +111,7 @@ def _interleaved(context: Context) -> list[Stages]:
     core.write_rows(second, known)
     if not workload.stored:
         return [first.stages, second.stages]
-    results = whole(workload.graph).results
-    for result in results:
-        flat.store_result(context, second, result, known[result])
+    results = flat.store_results(context, second, known)
 
     writing = SplitFamily(workload, plan).writer.plan
     third = SpatialTile(

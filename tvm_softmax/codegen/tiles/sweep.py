@@ -11,7 +11,7 @@ from ...cuda.launch import WARP
 from ...graph.expressions import Expression, apply, results_in
 from ...graph.merging import waves, whole
 from ...graph.row_graph import Reduction
-from ...graph.sizes import Size, exact_quotient, product, symbol
+from ...graph.sizes import Size, product, symbol
 from ...graph.totals import outputs_of
 from ...graph.workload import Operand
 from ...ops.compat import Expr, tirx
@@ -20,7 +20,7 @@ from ...support.dtypes import ITEMSIZE
 from .. import access, core, intrinsics, scalars, values
 from ..access import Fragment, Place
 from ..stages import LocalStage, Stages
-from ..tile import Context, Tile
+from ..tile import Context, Tile, divided
 from ..values import Known, Loaded
 from . import direct
 
@@ -30,9 +30,8 @@ Digits = dict[Digit, LocalStage]
 def _unraveled(context: Context, index: Expr, counts: Sequence[Size]) -> list[Expr]:
     found = []
     for count in reversed(counts[1:]):
-        divisor = te.max(context.size(count), 1)
-        found.append(tirx.truncmod(index, divisor))
-        index = tirx.truncdiv(index, divisor)
+        index, rest = divided(index, te.max(context.size(count), 1))
+        found.append(rest)
     return [index, *reversed(found)][: len(counts)]
 
 
@@ -105,10 +104,10 @@ class SweepTile(Tile):
         return te.all(self._number(repeat) < self._count, self.has_position(repeat))
 
     def body(self) -> Fragment:
-        plan, length = self.plan, self.workload.length
+        plan = self.plan
 
         def within(repeat: Expr, item: Expr) -> Expr:
-            if exact_quotient(length, self.family.chunk * plan.parts) and isinstance(length, int):
+            if self.is_filled:
                 return tirx.const(True, "bool")
             return self.element(repeat, item) < self.length
 

@@ -6,10 +6,12 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-from ...graph.expressions import Expression
+from ...graph.expressions import Expression, walk
 from ...graph.layouts import VECTOR_BYTES
 from ...graph.merging import whole
+from ...graph.rewrites import as_computed
 from ...graph.sizes import Count, Counts, ceil_div, ceil_power_of_two, evaluate, product
+from ...graph.totals import outputs_of
 from ...graph.workload import Operand, Workload
 
 THREADS, ITEMS = 256, 4
@@ -21,9 +23,16 @@ def _own_inputs(workload: Workload) -> list[Expression]:
     return [node for node in loads if workload.inputs[node.value].strides[-1] != 0]
 
 
+@lru_cache(maxsize=256)
 def handed_over(workload: Workload) -> list[Expression]:
-    """What a kernel that only writes finds in the workspace, for each row."""
-    return [*whole(workload.graph).results, *_own_inputs(workload)]
+    """What a kernel that only writes finds in the workspace, for each row. If they take no more
+    room, these are the values that its elements use, so that no lane has to finish a row."""
+    sources = [*whole(workload.graph).results, *_own_inputs(workload)]
+    outputs = outputs_of(workload, "elements").values()
+    nodes = walk(map(as_computed, outputs), lambda node: not node.varies)
+    used = [n for n in nodes if not n.varies and not set(sources).isdisjoint(walk([n]))]
+    fit = len(used) <= len(sources) and {n.dtype for n in used} <= {n.dtype for n in sources}
+    return used if fit else sources
 
 
 def are_runs(workload: Workload) -> bool:
