@@ -1,12 +1,16 @@
 """The autograd node in C++. With no GPU, its launches go to the emulator."""
 
+import copy
 import ctypes
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from test_torch_ops import TRANSFORMS
 from test_torch_training import CASES, DEVICE, SHAPE, leaves
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from tvm import topi
@@ -116,6 +120,71 @@ def test_any_other_call_or_gradient_is_left_to_python():
     x.add_(1)
     with pytest.raises(RuntimeError, match="inplace operation"):
         y.backward(y)
+
+
+def patched(module, monkeypatch):
+    """After enough steps for the node to know it."""
+    monkeypatch.setattr("tvm_softmax.torch.patching._DEVICES", (DEVICE,))
+    ts.torch.patch(module.to(DEVICE).double())
+    for _ in range(2):
+        step(module, leaves(SHAPE))
+    return module
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.LayerNorm(SHAPE[2:]),
+        nn.RMSNorm(SHAPE[3]),
+        nn.GroupNorm(2, SHAPE[1], affine=False),
+        nn.InstanceNorm2d(SHAPE[1], affine=True),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_a_patched_norm_skips_the_checks_of_a_known_call(module, monkeypatch):
+    inputs, own = leaves(SHAPE), patched(copy.deepcopy(module), monkeypatch)
+    monkeypatch.setattr("tvm_softmax.torch.norms._takes", None)
+    assert_close(step(own, inputs), step(module.to(DEVICE).double(), inputs))
+
+
+def test_a_patched_norm_skips_no_check_of_another_call(monkeypatch):
+    (x,), norm = leaves(SHAPE), patched(nn.LayerNorm(4, elementwise_affine=False), monkeypatch)
+    turned = x.transpose(1, 3)
+    for _ in range(2):
+        step(lambda x: ts.torch.layer_norm(x, (4,), dim=3), [turned])
+    assert_close(norm(turned), F.layer_norm(turned, (4,)), check_stride=True)
+    with FunctionMode() as mode:
+        norm(x)
+    assert ts.torch.layer_norm in mode.seen
+    with torch.autocast(DEVICE):
+        for _ in range(3):
+            step(norm, [x.half()])
+    assert norm(x.half()).dtype == torch.float16
+    norm.eps = 0.5
+    assert_close(norm(x), F.layer_norm(x, (4,), eps=0.5))
+    norm.eps, norm.normalized_shape = 1e-5, (5,)
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        norm(x)
+
+
+class FunctionMode(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+def test_two_functions_that_make_the_same_call_are_both_learned(monkeypatch):
+    for module in nn.GroupNorm(4, 4), nn.InstanceNorm2d(4, affine=True):
+        assert "CppNode" in patched(module, monkeypatch)(*leaves(SHAPE)).grad_fn.name()
+
+
+def test_symbolic_sizes_may_be_asked_for():
+    traced = make_fx(lambda x: ts.torch.layer_norm(x, x.shape[1:]), tracing_mode="symbolic")
+    (x,) = leaves((3, 5))
+    assert_close(traced(x.detach())(x), F.layer_norm(x, (5,)))
 
 
 def test_with_no_working_compiler_python_goes_on(monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ has an autograd kernel of its own, which like those of torch's ops sees one tran
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -39,16 +39,24 @@ _MOST_TAPES = 4096
 _traced: set[Operation] = set()
 
 
-def apply(operation: Operation, how: How, *tensors: Tensor) -> Tensors:
-    kind = not torch.compiler.is_compiling() and operation.kinds.get(how.key)
-    if kind and torch.is_grad_enabled() and (results := native.replay(tensors, kind)):
-        return results
+def repeated(operation: Operation, key: Hashable, tensors: Tensors) -> Tensors:
+    """No results, unless `native` knows the call."""
+    kind = operation.kinds.get(key)
+    return native.replay(tensors, kind) if kind and torch.is_grad_enabled() else ()
+
+
+def apply(operation: Operation, how: How, *tensors: Tensor, key: Hashable = None) -> Tensors:
+    """A `key` names the call to `native` in place of `how`, which it and the tensors decide."""
+    if not torch.compiler.is_compiling():
+        key = key or how.key
+        if results := repeated(operation, key, tensors):
+            return results
     if are_plain(*tensors) and not is_forward_mode():
         wanted = _wanted(tensors)
         if not wanted:
             return _run(operation, how, tensors)[1]
         saving = how if how.given else How(*how[:4], wanted)
-        node = _Node(operation, how, wanted)
+        node = _Node(operation, how, wanted, key)
         return _Rows.apply((node, partial(_run, operation, saving, tensors)), *tensors)
     if is_forward_mode():
         return operation.by_torch(how, tensors)
@@ -82,13 +90,14 @@ class _Node(NamedTuple):
     operation: Operation
     how: How
     wanted: tuple[int, ...]
+    key: Hashable = None
 
     def pull_back(
         self, tape: Tape | None, dtype: torch.dtype, tensors: Tensors, given: tuple[int, ...]
     ) -> Tensors:
         """`tensors` are what the call kept, then the gradients that are `given`. `tape` is the
         call's own, and `dtype` that of its first input."""
-        operation, how, wanted = self
+        operation, how, wanted, key = self
         back = How(*how[:2], dtype if operation.saves_result else how.dtype, how[3], wanted, given)
         if how.given:
             inputs, _, dys = back.split(tensors)
@@ -96,7 +105,7 @@ class _Node(NamedTuple):
         if not tape or torch.is_grad_enabled() or is_forward_mode() or not are_plain(*tensors):
             return apply(operation, back, *tensors)
         backward, gradients = _run(operation, back, tensors)
-        native.offer(operation, how, tape, backward, back, self.pull_back)
+        native.offer(operation, key, tape, backward, back, self.pull_back)
         return gradients
 
 
@@ -104,7 +113,7 @@ class _Rows(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[_Node, Callable[[], Any]], *tensors: Tensor) -> Any:
         node, compute = call
-        operation, how, _ = node
+        operation, how = node[:2]
         tape, made = compute()
         count = len(made) if how.given or len(made) == 1 else operation.count(how, tensors)
         keeps_result = operation.saves_result and not how.given

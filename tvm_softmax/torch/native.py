@@ -16,7 +16,7 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -186,22 +186,22 @@ def _step(driver: Driver, tape: Tape, given: Sequence[int] = ()) -> list[int]:
 
 
 def offer(
-    operation: Operation, how: How, forward: Tape, backward: Tape, back: How, pull_back: Any
+    operation: Operation, key: Hashable, forward: Tape, backward: Tape, back: How, pull_back: Any
 ) -> None:
     """Teaches `replay` a call and this gradient of it, if it can repeat them."""
     driver = driver_of(forward.device)
     # Layouts that never come again are worth neither the compiler nor a handle.
-    if not driver or not backward.repeats or backward in forward.backwards:
+    if not driver or not backward.repeats or backward in (known := forward.backwards[key]):
         return
-    is_full = len(_pull_backs) >= _MOST_CALLS or len(forward.backwards) >= _MOST_BACKWARDS
+    is_full = len(_pull_backs) >= _MOST_CALLS or len(known) >= _MOST_BACKWARDS
     if is_full or any(r.waits for r, _ in forward.calls + backward.calls) or not build.advance():
         return
-    forward.backwards[backward] = back.given
-    kind = operation.kinds.get(how.key) or next(_kinds)
-    steps = [_step(driver, *each) for each in list(forward.backwards.items())]
+    known[backward] = back.given
+    kind = operation.kinds.get(key) or next(_kinds)
+    steps = [_step(driver, *each) for each in list(known.items())]
     words = [kind, len(back.given), operation.saves_result, *_listed(back.wanted)]
     words += _step(driver, forward) + _counted(steps)
     assert build.library
     handle = build.library.learn((ctypes.c_int64 * len(words))(*words))
     _pull_backs[handle] = partial(pull_back, forward, forward.inputs[0].dtype)
-    operation.kinds[how.key] = kind
+    operation.kinds[key] = kind

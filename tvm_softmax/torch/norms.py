@@ -4,7 +4,7 @@ function, which computes it or says what is wrong with it."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..api.definitions import BuiltIn
-from .autograd import apply, define
+from .autograd import apply, define, repeated
 from .dispatching import is_widened_by_autocast
 from .operations import Arguments, How, Operation, Tensors, chosen, spread
 
@@ -22,23 +22,52 @@ _WIDENS_RMS_NORM = is_widened_by_autocast("rms_norm")
 _HAS_WIDE_EPS = torch.__version__ >= "2.7"
 
 
+def _key_and_tensors(
+    x: Tensor, asked: Hashable, weight: Any, bias: Any, eps: float
+) -> tuple[Hashable, list[Tensor]]:
+    key = asked, weight is None, bias is None, eps, torch.is_autocast_enabled("cuda")
+    return key, [each for each in (x, weight, bias) if each is not None]
+
+
 class _Norm(Operation):
     """`How` has whether there are a weight and a bias, then the axes or the groups; and eps."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name, BuiltIn(f"norms.{name}", ["x"]), define(name))
+
     def of(
-        self, x: Tensor, setting: Sequence[int], weight: Any, bias: Any, eps: float, widens: bool
+        self,
+        x: Tensor,
+        asked: Hashable,
+        setting: Sequence[int],
+        weight: Any,
+        bias: Any,
+        eps: float,
+        widens: bool,
     ) -> Tensor:
+        """`setting`, `widens` and the caller's checks follow from the tensors and from `asked`."""
         # As torch's own do under CUDA's autocast, except that the kernel does the widening.
         widens = (
             widens and x.dtype.itemsize == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")
         )
         has = int(weight is not None), int(bias is not None)
         how = How((*has, *setting), (float(eps),), torch.float32 if widens else x.dtype)
-        return apply(self, how, x, *[each for each in (weight, bias) if each is not None])[0]
+        key, tensors = _key_and_tensors(x, asked, weight, bias, eps)
+        # A fake tensor's sizes, which may have been asked for, cannot be in a key.
+        return apply(self, how, *tensors, key=key if type(x) is Tensor else None)[0]
+
+    def again(self, x: Any, asked: Hashable, weight: Any, bias: Any, eps: Any) -> Tensor | None:
+        """What `of` gave for such tensors, if `native` can repeat it. Between a model's other
+        layers the host's caches are cold, and the checks would outlast torch's whole norm."""
+        key, tensors = _key_and_tensors(x, asked, weight, bias, eps)
+        if type(x) is not Tensor or torch.compiler.is_compiling():
+            return None
+        results = not has_torch_function(tensors) and repeated(self, key, tensors)
+        return results[0] if results else None
 
     def arguments(self, how: How, tensors: Tensors) -> Arguments:
         names, setting = ["x", *chosen(["weight", "bias"], how.integers)], how.integers[2:]
-        options: Any = {"groups": setting[0]} if self is _GROUP else {"axis": setting}
+        options: Any = {"groups": setting[0]} if self is GROUP else {"axis": setting}
         return dict(zip(names, tensors, strict=True)), options | {"eps": how.numbers[0]}
 
     def results(self, how: How, tensors: Tensors) -> list[Tensor]:
@@ -48,11 +77,11 @@ class _Norm(Operation):
         """Spelled out: some second derivatives of torch's own layer norm are wrong."""
         x, axes, (eps,) = tensors[0], how.integers[2:], how.numbers
         y, dims = x.to(torch.promote_types(x.dtype, torch.float32)), axes
-        if self is _UNIT:
+        if self is UNIT:
             return [F.normalize(y, 2, axes, eps).to(how.dtype)]
-        if self is _GROUP:
+        if self is GROUP:
             y, axes, dims = y.reshape(x.shape[0], axes[0], -1), (2,), (1,)
-        y = y if self is _RMS else y - y.mean(axes, True)
+        y = y if self is RMS else y - y.mean(axes, True)
         y = (y * torch.rsqrt((y * y).mean(axes, True) + eps)).reshape(x.shape)
         shape = [size if dim in dims else 1 for dim, size in enumerate(x.shape)]
         for join, each in zip(
@@ -62,10 +91,10 @@ class _Norm(Operation):
         return [y.to(how.dtype)]
 
     def exported(self, how: How, tensors: Tensors) -> list[Tensor]:
-        if self in (_RMS, _UNIT) or any(x.dtype != how.dtype for x in tensors):
+        if self in (RMS, UNIT) or any(x.dtype != how.dtype for x in tensors):
             return self.formula(how, tensors)
         rest = *spread(tensors[1:], how.integers[:2]), *how.numbers
-        if self is _GROUP:
+        if self is GROUP:
             return [torch.group_norm(tensors[0].contiguous(), how.integers[2], *rest)]
         return [_moved(F.layer_norm, tensors[0], how.integers[2:], *rest)]
 
@@ -77,10 +106,7 @@ def _moved(norm: Callable[..., Tensor], x: Tensor, axes: Sequence[int], *rest: A
     return _moved(norm, x.movedim(axes, last), last, *rest).movedim(last, axes)
 
 
-_LAYER, _RMS, _GROUP, _UNIT = (
-    _Norm(name, BuiltIn(f"norms.{name}", ["x"]), define(name))
-    for name in ("layer_norm", "rms_norm", "group_norm", "normalize")
-)
+LAYER, RMS, GROUP, UNIT = map(_Norm, ("layer_norm", "rms_norm", "group_norm", "normalize"))
 
 
 def _overridable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -126,8 +152,8 @@ def _along(
     if x.shape[first : first + len(shape)] != shape or not _fit(x, shape, weight, bias):
         return None
     x = x.contiguous() if dim is None else x  # As torch's result is.
-    widens = norm is _LAYER or _WIDENS_RMS_NORM
-    return norm.of(x, range(first, first + len(shape)), weight, bias, eps, widens)
+    widens = norm is LAYER or _WIDENS_RMS_NORM
+    return norm.of(x, (shape, dim), range(first, first + len(shape)), weight, bias, eps, widens)
 
 
 def _by_torch(norm: Any, x: Tensor, shape: Any, dim: int | None, *rest: Any) -> Tensor:
@@ -151,10 +177,16 @@ def layer_norm(
 ) -> Tensor:
     """As `F.layer_norm`. `dim` is the first of the normalised axes, if they are not the last ones,
     and the result then keeps the input's order in memory."""
-    y = _along(_LAYER, input, normalized_shape, weight, bias, eps, dim)
+    y = _along(LAYER, input, normalized_shape, weight, bias, eps, dim)
     if y is None:
         return _by_torch(F.layer_norm, input, normalized_shape, dim, weight, bias, eps)
     return y
+
+
+def rms_eps(x: Any, eps: float | None) -> float | None:
+    if eps is not None or not is_dense(x):
+        return eps
+    return torch.finfo(torch.float32 if _HAS_WIDE_EPS and x.dtype.itemsize == 2 else x.dtype).eps
 
 
 @_overridable
@@ -167,10 +199,8 @@ def rms_norm(
     dim: int | None = None,
 ) -> Tensor:
     """As `F.rms_norm`, with the `dim` of `layer_norm`."""
-    if eps is None and is_dense(input):
-        is_wide = _HAS_WIDE_EPS and input.dtype.itemsize == 2
-        eps = torch.finfo(torch.float32 if is_wide else input.dtype).eps
-    y = _along(_RMS, input, normalized_shape, weight, None, eps, dim)
+    eps = rms_eps(input, eps)
+    y = _along(RMS, input, normalized_shape, weight, None, eps, dim)
     return _by_torch(F.rms_norm, input, normalized_shape, dim, weight, eps) if y is None else y
 
 
@@ -196,7 +226,9 @@ def group_norm(
         and input.shape[1] % num_groups == 0
         and _fit(input, input.shape[1:2], weight, bias)
     ):
-        return _GROUP.of(_channels_first_or_last(input), [num_groups], weight, bias, eps, True)
+        return GROUP.of(
+            _channels_first_or_last(input), num_groups, [num_groups], weight, bias, eps, True
+        )
     return F.group_norm(input, num_groups, weight, bias, eps)
 
 
@@ -221,7 +253,7 @@ def instance_norm(
         and _fit(input, input.shape[1:2], weight, bias)
     ):
         groups = [int(input.shape[1])]
-        return _GROUP.of(_channels_first_or_last(input), groups, weight, bias, eps, False)
+        return GROUP.of(_channels_first_or_last(input), None, groups, weight, bias, eps, False)
     running = running_mean, running_var
     return F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
 
@@ -240,5 +272,5 @@ def normalize(
         rank = input.dim()
         axes = [axis for axis in range(rank) if axis in dims or axis - rank in dims]
         if len(axes) == len(dims):
-            return _UNIT.of(input, axes, None, None, eps, True)
+            return UNIT.of(input, tuple(axes), axes, None, None, eps, True)
     return F.normalize(input, p, dim, eps, out)

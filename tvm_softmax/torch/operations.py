@@ -101,7 +101,7 @@ class Operation(ABC):
         self.name, self._definition, self.op = name, definition, op
         self.latest: Operation = self
         self.tapes: dict[Any, Tape] = {}
-        # The numbers by which `native` knows some calls' `How`.
+        # The numbers by which `native` knows calls, for the key of each.
         self.kinds: dict[Any, int] = {}
         self.named.setdefault(name, self)
 

@@ -23,27 +23,41 @@ def _takes(x: Any) -> bool:
 
 
 def _layer_norm(self: Any, input: Tensor) -> Tensor:
+    shape, rest = tuple(self.normalized_shape), (self.weight, self.bias, self.eps)
+    if (y := norms.LAYER.again(input, (shape, None), *rest)) is not None:
+        return y
     if not _takes(input):
         return nn.LayerNorm.forward(self, input)
-    return norms.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+    return norms.layer_norm(input, shape, *rest)
 
 
 def _rms_norm(self: Any, x: Tensor) -> Tensor:
+    shape, weight = tuple(self.normalized_shape), self.weight
+    if (
+        y := norms.RMS.again(x, (shape, None), weight, None, norms.rms_eps(x, self.eps))
+    ) is not None:
+        return y
     if not _takes(x):
         return nn.RMSNorm.forward(self, x)
-    return norms.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+    return norms.rms_norm(x, shape, weight, self.eps)
 
 
 def _group_norm(self: Any, input: Tensor) -> Tensor:
+    rest = self.num_groups, self.weight, self.bias, self.eps
+    if (y := norms.GROUP.again(input, *rest)) is not None:
+        return y
     if not _takes(input):
         return nn.GroupNorm.forward(self, input)
-    return norms.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+    return norms.group_norm(input, *rest)
 
 
 def _instance_norm(self: Any, input: Tensor) -> Tensor:
-    if not _takes(input) or self.track_running_stats or self.running_mean is not None:
+    if self.track_running_stats or self.running_mean is not None or not _takes(input):
         return nn.InstanceNorm1d._apply_instance_norm(self, input)
-    return norms.instance_norm(input, weight=self.weight, bias=self.bias, eps=self.eps)
+    weight, bias = self.weight, self.bias
+    if (y := norms.GROUP.again(input, None, weight, bias, self.eps)) is not None:
+        return y
+    return norms.instance_norm(input, weight=weight, bias=bias, eps=self.eps)
 
 
 def _softmax(self: Any, input: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,8 +57,8 @@ class Tape:
         self.inputs: list[Room] = []
         self.device = tensors[0].device
         self.repeats = 0
-        # Those that `native` knows, each with which results had a gradient.
-        self.backwards: dict[Tape, tuple[int, ...]] = {}
+        # Those that `native` knows under each key, with which results had a gradient.
+        self.backwards = defaultdict[Hashable, dict[Tape, tuple[int, ...]]](dict)
 
     @classmethod
     def record(cls, work: Work, tensors: Sequence[Tensor]) -> tuple[Tape, list[Tensor]]:
