@@ -163,7 +163,8 @@ def _sum(terms: Sequence[Monomial], dtype: str) -> Expression:
             for side in (guard, negated(guard))
         ]
         rest = [t for t in terms if guard not in t.factors and negated(guard) not in t.factors]
-        if rest and not sides[1]:  # One predicated fma, for a product, a select and a sum.
+        if rest and not sides[1] and not guard.varies:
+            # One predicated fma, where a product, a select and a sum would be.
             others = _sum(rest, dtype)
             return apply("select", guard, apply("add", _sum(sides[0], dtype), others), others)
         made = apply("select", guard, *(_sum(side, dtype) if side else zero for side in sides))
