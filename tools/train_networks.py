@@ -72,16 +72,16 @@ def unet(is_patched, device, size=128):
     return UNet(), dice.ours() if is_patched else partial(dice.torch, torch), batch
 
 
-def convnext(is_patched, device, size=224):
+def convnext(images, is_patched, device, size=224):
     """Tells 100 coarse patterns apart, under noise."""
     from torchvision.models import convnext_tiny
 
     patterns = F.interpolate(torch.randn(100, 3, 2, 2, device=device), size)
 
     def batch():
-        labels = torch.randint(100, [64], device=device)
-        images = patterns[labels] + 2 * torch.randn(len(labels), 3, size, size, device=device)
-        return images.contiguous(memory_format=torch.channels_last), labels
+        labels = torch.randint(100, [images], device=device)
+        noisy = patterns[labels] + 2 * torch.randn(images, 3, size, size, device=device)
+        return noisy.contiguous(memory_format=torch.channels_last), labels
 
     # Compiled code would draw other layers to drop.
     network = convnext_tiny(stochastic_depth_prob=0.0).to(memory_format=torch.channels_last)
@@ -91,7 +91,7 @@ def convnext(is_patched, device, size=224):
     return network, loss, batch
 
 
-NETWORKS = {"unet": unet, "convnext": convnext}
+NETWORKS = {"unet": unet, "convnext": partial(convnext, 64), "convnext-128": partial(convnext, 128)}
 
 
 def prepare(name, way):
