@@ -216,8 +216,11 @@ def _load_repeated(stages: Stages, fragment: Fragment, operand: Operand, absent:
     )
 
 
-def store(stages: Stages, fragment: Fragment, operand: Operand, value: LocalStage) -> None:
-    """Rounds `value(repeat, item, lane)` to the operand's type and writes it."""
+def store(
+    stages: Stages, fragment: Fragment, operand: Operand, value: LocalStage, in_turn: bool = False
+) -> None:
+    """Rounds `value(repeat, item, lane)` to the operand's type and writes it. Left alone, the
+    assembler computes most items before it writes any. `in_turn` gives each a branch of its own."""
     place = fragment.place(operand)
     dtype, per_unit = unit_of_memory(place)
     shape, unit_at = _units(stages, fragment, place, is_stored=True)
@@ -231,6 +234,14 @@ def store(stages: Stages, fragment: Fragment, operand: Operand, value: LocalStag
 
     if place.store:
         return place.store(stages.compute("rounded", shape, rounded))
+
+    def whole(item: Expr, repeat: Expr, access: Expr) -> tuple[Expr, ...]:
+        at = item, repeat, access
+        wanted = te.all(intrinsics.own_branch(item), _exists(fragment, place, *at, 0))
+        return unit_at(*at, 0), *(rounded(*at, unit) for unit in range(shape[-1])), wanted
+
+    if in_turn and shape[0] > 1 < shape[-1]:
+        return stages.store(operand.name, shape[:-1], whole)
     # A vector is gathered in registers first; a lone value is computed under its own predicate.
     vectorized = shape[-1] > 1
     units = stages.compute("rounded", shape, rounded) if vectorized else rounded

@@ -153,7 +153,7 @@ def write(tile: Tile, loaded: Loaded, known: Known, role: str, kept: bool = Fals
                 with_kept_exponentials(graph, value) if kept else value
             )
             stage = values.of_element(tile, loaded, cast(value, widened(operand.dtype)), known)
-            access.store(tile.stages, loaded.fragment, operand, stage)
+            access.store(tile.stages, loaded.fragment, operand, stage, tile.writes_in_turn)
 
 
 def write_rows(tile: Tile, known: Known) -> None:

@@ -138,6 +138,12 @@ def true_at_run_time() -> Expr:
     return device_function("bool", "ts_true_at_run_time", "", "return blockIdx.x < gridDim.x;")
 
 
+def own_branch(number: Expr) -> Expr:
+    """The same, and no two numbers' conditions can be joined. No kernel has a second dimension."""
+    test = "return blockIdx.y != number + 1u;"
+    return device_function("bool", "ts_own_branch", "int number", test, number)
+
+
 def wait_for_earlier_kernels() -> Expr:
     """Lets the kernel be launched before the one ahead of it has drained. Else it does nothing."""
     body = (

@@ -160,7 +160,8 @@ class Stages:
     def store(
         self, name: str, shape: Sequence[int], access: LocalStage, vectorized: bool = False
     ) -> None:
-        """`access(*indices)` gives (element of a view, value, whether to write it)."""
+        """`access(*indices)` gives (element of a view, value, whether to write it). In place of
+        the value may stand all those of an aligned vector that starts there."""
 
         def marker(*indices: Expr) -> Expr:
             return tirx.call_extern("int32", _STORE, *access(*indices))
@@ -296,7 +297,11 @@ def replace_marker(store: tirx.BufferStore) -> tirx.Stmt:
     if callee(store.value) == _EFFECT:
         return tirx.Evaluate(store.value.args[1])
     if callee(store.value) == _STORE:
-        _, place, value, wanted = store.value.args
-        array = place.source if HAS_S_TIR else place.buffer
-        return tirx.IfThenElse(wanted, tirx.BufferStore(array, value, place.indices), None)
+        _, place, value, *more, wanted = store.value.args
+        array, (index,) = place.source if HAS_S_TIR else place.buffer, place.indices
+        if more:
+            lanes = 1 + len(more)
+            value = tirx.Shuffle([value, *more], [*range(lanes)])
+            index = tirx.Ramp(index, tirx.const(1, dtype_of(index)), lanes)
+        return tirx.IfThenElse(wanted, tirx.BufferStore(array, value, [index]), None)
     return store

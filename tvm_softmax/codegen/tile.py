@@ -150,6 +150,13 @@ class Tile:
         return isinstance(length, int) and 0 == length % (self.family.chunk * self.parts) < length
 
     @property
+    def writes_in_turn(self) -> bool:
+        """That gains where weights come in after a row's results, except in a held spatial tile."""
+        workload = self.workload
+        is_weighted = bool(workload.late) and workload.kind == "normalize"
+        return is_weighted and (self.plan.streamed or not workload.is_spatial)
+
+    @property
     def block(self) -> Expr:
         return self._block()
 
