@@ -1,15 +1,19 @@
 """The generated source is valid CUDA, and keeps its data in registers."""
 
+import operator
 import re
+from functools import reduce
 
 import pytest
-from support import WAYS, ptx, random, thorough
+from support import WAYS, ptx, random, run_planned, thorough
+from tvm import topi
 
 import tvm_softmax as ts
 from tvm_softmax.api.operators import Call
 from tvm_softmax.bench.cases import WORKLOADS
 from tvm_softmax.cuda import toolkit
 from tvm_softmax.cuda.devices import parse_device
+from tvm_softmax.graph.layouts import dense
 from tvm_softmax.plan.plan import FAMILIES, Plan
 from tvm_softmax.runtime.calls import planned
 from tvm_softmax.runtime.programs import bind
@@ -116,6 +120,23 @@ def test_rows_with_weights_are_written_one_whole_vector_at_a_time(shape, weight,
     code = ptx(source)
     assert ("%ctaid.y" in code) == is_in_turn
     assert all(".v" in each for each in re.findall(r"st\.global\S*", code))
+
+
+@pytest.mark.parametrize("divisions", [2, 3])
+def test_many_long_routines_are_not_copied_for_each_element(divisions):
+    """Those of ONNX's NonZero would keep the compiler busy for many minutes."""
+
+    def quotients(divide, x, y):
+        return reduce(lambda z, n: divide(z + 7, y + n), range(divisions), x)
+
+    function = ts.rowwise(lambda x, y: topi.max(quotients(topi.floor_divide, x, y), 1))
+    x, y = (random((3, 70), "int64", seed, spread) for seed, spread in enumerate((1e9, 99)))
+    y = 2 * divisions * y + 1
+    result, plan = run_planned(function, x, y)
+    assert (result == quotients(operator.floordiv, x, y).max(1)).all()
+    layouts = {f"input{n}": dense(x.shape, "int64") for n in range(2)}
+    source = bind(function._definition.describe(layouts).workload, plan, "sm_90").program.source
+    assert bool(re.search(r"call.*\s+_Z\d+ts_", ptx(source))) == (divisions == 3)
 
 
 def test_only_a_group_norms_weights_need_a_division():

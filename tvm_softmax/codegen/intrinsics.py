@@ -18,12 +18,19 @@ SOURCES: dict[str, str] = {}
 
 
 def device_function(
-    returns: str, name: str, parameters: str, body: str, *args: Expr, head: str = ""
+    returns: str,
+    name: str,
+    parameters: str,
+    body: str,
+    *args: Expr,
+    head: str = "",
+    inlined: bool = True,
 ) -> Expr:
     head = "".join(header for word, header in _HEADERS.items() if word in body) + head
     # The emulator keeps all shared memory in one section, which an inline function's cannot join.
     head += "static " * ("__shared__" in body)
-    source = f"\n{head}__forceinline__ __device__ {C_TYPES[returns]} {name}({parameters}) {{\n"
+    head += "__forceinline__" if inlined else "__noinline__"
+    source = f"\n{head} __device__ {C_TYPES[returns]} {name}({parameters}) {{\n"
     source += "".join(f"  {line}\n" for line in body.splitlines()) + "}\n"
     if HAS_S_TIR:
         from tvm.backend.cuda.op import cuda_func_call

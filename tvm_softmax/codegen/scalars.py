@@ -68,6 +68,8 @@ _INTEGER = {
         for op in WRAPPING
     },
 }
+# With more, a copy for each of a thread's elements can take minutes to compile.
+_MOST_ROUTINES = 2
 _ROUNDED = {
     "float16": "__half2float(__float2half_rn({0}))",
     "bfloat16": "__bfloat162float(__float2bfloat16_rn({0}))",
@@ -186,13 +188,27 @@ def helpers_for(body: str) -> str:
 
 
 def _function(
-    label: str, dtype: str, given: Mapping[Expression, str], body: str, args: Iterable[Expr]
+    label: str,
+    dtype: str,
+    given: Mapping[Expression, str],
+    body: str,
+    args: Iterable[Expr],
+    inlined: bool = True,
 ) -> Expr:
     parameters = ", ".join(f"{C_TYPES[node.dtype]} {name}" for node, name in given.items())
     head = helpers_for(body)
     digest = hashlib.sha256(f"{dtype}{parameters}{body}".encode()).hexdigest()[:12]
     name = f"ts_{label}_{digest}"
-    return device_function(register_dtype(dtype), name, parameters, body, *args, head=head)
+    return device_function(
+        register_dtype(dtype), name, parameters, body, *args, head=head, inlined=inlined
+    )
+
+
+def _is_routine(node: Expression) -> bool:
+    """Whether it takes dozens of instructions, with branches."""
+    if is_float(node.dtype):
+        return node.op in ("sin", "cos", "tan", "pow", "mod", "fmod")
+    return node.op in ("div", "mod", "floordiv", "floormod") and node.args[1].op != "constant"
 
 
 def computed(
@@ -205,7 +221,9 @@ def computed(
     leaves = [n for n in nodes if n in known or not (n.args or n.op in ("constant", "extern"))]
     given = {node: f"a{index}" for index, node in enumerate(leaves)}
     lines, (result,) = _statements([value], given)
-    return _function(value.op, value.dtype, given, f"{lines}return {result};", map(leaf, leaves))
+    routines = sum(_is_routine(node) for node in nodes if node not in given)
+    body, inlined = f"{lines}return {result};", routines <= _MOST_ROUTINES
+    return _function(value.op, value.dtype, given, body, map(leaf, leaves), inlined)
 
 
 def literal(value: Expression) -> Expr:
