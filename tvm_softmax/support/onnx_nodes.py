@@ -133,6 +133,9 @@ def inferred(
         # Inference scales a length in float64. Runtimes use float32, where 0.7 of 10 is 7.
         small = {n: a for n, a in small.items() if a.data_type != a.FLOAT or 0 in a.dims}
     imports = [helper.make_opsetid(*each) for each in opsets.items()]
+    if node.op_type == "STFT" and not any(each.name == "onesided" for each in node.attribute):
+        # Before onnx 1.24, inference has the wrong default.
+        node = helper.make_node("STFT", node.input, node.output, onesided=1)
     try:
         return onnx.shape_inference.infer_node_outputs(schema, node, types, small, None, imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
