@@ -1,5 +1,6 @@
 """Exports a function of tensors, imports it, and compares the module's results with torch's."""
 
+import pytest
 import torch
 import tvm
 from torch.utils._pytree import tree_leaves
@@ -7,6 +8,10 @@ from tvm import relax
 
 import tvm_softmax as ts
 from tvm_softmax.relax.torch.values import as_tvm
+
+POOLS_ANY_SIZE = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="its export fixes whether a pooled size is even"
+)
 
 
 class Wrapped(torch.nn.Module):

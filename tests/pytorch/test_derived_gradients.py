@@ -149,6 +149,7 @@ def test_any_row_graph(steps, results, length, inner, data):
 
 def _own(name):
     torchs = {"pow": torch.pow, "exp10": lambda x: 10**x, "fabs": torch.abs}
+    torchs["nextafter"] = lambda x, y: x + (torch.nextafter(x, y) - x).detach()
     ours = {"pow": te.power, "fabs": te.abs}.get(name) or getattr(tirx, name)
     return ours, torchs.get(name) or getattr(torch, name)
 

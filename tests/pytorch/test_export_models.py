@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exporting import on_cpu, on_kernels
+from exporting import POOLS_ANY_SIZE, on_cpu, on_kernels
 from public_models import example
 from support import thorough
 from torch.testing import assert_close
@@ -22,7 +22,7 @@ def assert_matches(made, build, tolerance):
 @pytest.mark.parametrize(
     ("name", "build"),
     [
-        ("unet", on_kernels),
+        pytest.param("unet", on_kernels, marks=POOLS_ANY_SIZE),
         ("distilgpt2-cache", on_cpu),
         thorough("wav2vec2", on_cpu),
         thorough("t5", on_cpu),

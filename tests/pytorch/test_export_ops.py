@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import check, normal, on_kernels
+from exporting import POOLS_ANY_SIZE, check, normal, on_kernels
 
 import tvm_softmax as ts
 from tvm_softmax.relax.scheduling.rule import SCHEDULE
@@ -204,6 +204,7 @@ def test_a_quotient_of_integers_is_a_float():
     check(lambda x: x / 2, torch.arange(-3, 4))
 
 
+@POOLS_ANY_SIZE
 def test_rows_whose_length_is_a_formula_get_our_kernels():
     def rows(x):
         x = F.pad(F.avg_pool2d(x, 2).flatten(1), (1, 0))

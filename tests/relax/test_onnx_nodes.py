@@ -49,6 +49,7 @@ def test_each_passes_or_is_refused_in_our_words(file):
 
 
 def test_only_what_no_rounding_of_the_graph_meets_is_out_of_reach():
+    pytest.importorskip("onnx", minversion="1.24")
     cases_in("logsoftmax")
     plain, expanded = [c for c in node._NodeTestCases if "y_float32_axis_0" in c.name][:2]
     assert [tool.outcome(c)[0] for c in (plain, expanded)] == [tool.PASSES, tool.OUT_OF_REACH]

@@ -10,7 +10,7 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
-from support import assert_right, random
+from support import WAYS, assert_right, random
 
 import tvm_softmax as ts
 from tvm_softmax.cuda import gpu
@@ -20,7 +20,7 @@ from tvm_softmax.runtime import capture
 pytestmark = pytest.mark.gpu
 KINDS = "torch", "cupy", "tvm"
 # Too long for a cluster, so its kernels share a workspace on every GPU.
-LONG = 1, 600_001
+LONG = WAYS["split"][1]
 GATE = """
 extern "C" __global__ void gate(volatile int* open) {
   for (long long start = clock64(); !*open && clock64() - start < 10000000000LL;) {}
