@@ -149,6 +149,11 @@ def _single(term: Monomial, dtype: str) -> Expression:
     return reduce(times, [*elements, *([reduce(times, rows)] if rows else [])])
 
 
+def _is_element_product(terms: Sequence[Monomial]) -> bool:
+    first, *others = terms
+    return not others and not first.only(is_guard) and any(n.varies for n in first.factors)
+
+
 def _sum(terms: Sequence[Monomial], dtype: str) -> Expression:
     """By Horner's rule. No factor moves out of a guard, which may hide its NaN."""
     zero = constant(0, dtype)
@@ -163,7 +168,7 @@ def _sum(terms: Sequence[Monomial], dtype: str) -> Expression:
             for side in (guard, negated(guard))
         ]
         rest = [t for t in terms if guard not in t.factors and negated(guard) not in t.factors]
-        if rest and not sides[1] and not guard.varies:
+        if rest and not sides[1] and not guard.varies and _is_element_product(sides[0]):
             # One predicated fma, where a product, a select and a sum would be.
             others = _sum(rest, dtype)
             return apply("select", guard, apply("add", _sum(sides[0], dtype), others), others)
