@@ -4,6 +4,7 @@ import bisect
 import itertools
 import operator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -141,6 +142,36 @@ def test_a_flat_kernel_is_handed_finished_values_unless_they_are_more(op, is_fin
     expected = join(x, np.linalg.norm(x.astype("float64"), axis=1, keepdims=True))
     np.testing.assert_allclose(run_planned(scaled, x, pick=pick)[0], expected, rtol=2e-6)
     assert handed == ["sqrt" if is_finished else "sum"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "shape", "groups", "is_in_turn"),
+    [
+        (Plan("rows", 64, 8, 4, 8), (9, 256), 0, True),
+        (Plan("rows", 64, 8, 5, 8), (9, 264), 0, False),
+        (Plan("rows", 64, 8, 4, 8), (9, 251), 0, False),
+        (Plan("rows", 64, 8, 4, 8, packed=True), (9, 256), 0, False),
+        (Plan("rows", 64, 8, 5, 8), (3, 6, 88), 2, True),
+        (Plan("spatial", 64, 4, 4, 8, 8), (2, 30, 36), 0, False),
+        (Plan("spatial", 64, 4, 2, 8, 8, streamed=True), (2, 30, 36), 0, True),
+    ],
+    ids=str,
+)
+def test_vectors_are_written_in_turn_if_their_weights_are_few(plan, shape, groups, is_in_turn):
+    x, weight, sources = random(shape, "float16"), random(shape[1], "float16", seed=1), []
+
+    def pick(workload, _):
+        sources.append(bind(workload, plan, "sm_90").program.source)
+        return plan
+
+    own = (
+        partial(ts.ops.group_norm, groups=groups) if groups else partial(ts.ops.layer_norm, axis=1)
+    )
+    result, _ = run_planned(ts.rowwise(lambda x, w: own(x, weight=w)), x, weight, pick=pick)
+    rows = x.reshape(shape[0], groups or 1, shape[1] // (groups or 1), -1)
+    expected = reference.norm(rows, (2, 3) if groups else (2,), weight.reshape(groups or 1, -1, 1))
+    assert reference.error_ratio(result, *expected) <= 1
+    assert ("ts_own_branch" in sources[0]) == is_in_turn
 
 
 def _thresholds(shape_of, dtype, longest):

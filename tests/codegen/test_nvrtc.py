@@ -107,21 +107,6 @@ def test_a_plain_norm_is_as_lean_as_a_built_one(op, shape):
     assert not re.search(r"(div|rcp)\.rn", ptx(any_length.source))
 
 
-@pytest.mark.parametrize(
-    ("shape", "weight", "is_in_turn"),
-    [
-        ((9, 768), {"weight": (768,)}, True),
-        ((9, 768), {}, False),
-        ((9, 96, 64), {"weight": (96,)}, False),
-    ],
-)
-def test_rows_with_weights_are_written_one_whole_vector_at_a_time(shape, weight, is_in_turn):
-    source = ts.build("layer_norm", shape, dtype="float16", target="sm_90", axis=1, **weight).source
-    code = ptx(source)
-    assert ("%ctaid.y" in code) == is_in_turn
-    assert all(".v" in each for each in re.findall(r"st\.global\S*", code))
-
-
 @pytest.mark.parametrize("divisions", [2, 3])
 def test_many_long_routines_are_not_copied_for_each_element(divisions):
     """Those of ONNX's NonZero would keep the compiler busy for many minutes."""

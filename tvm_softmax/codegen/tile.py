@@ -24,6 +24,7 @@ from .access import Fragment, Place
 from .stages import LocalStage, Stages
 
 Reach = Literal["thread", "warp", "block"]
+_MOST_WEIGHTED_ITEMS = 4
 
 
 def divided(index: Expr, divisor: Expr) -> tuple[Expr, Expr]:
@@ -151,10 +152,14 @@ class Tile:
 
     @property
     def writes_in_turn(self) -> bool:
-        """That gains where weights come in after a row's results, except in a held spatial tile."""
-        workload = self.workload
-        is_weighted = bool(workload.late) and workload.kind == "normalize"
-        return is_weighted and (self.plan.streamed or not workload.is_spatial)
+        """That gains where weights come in after a row's results, except in a held spatial tile.
+        All of them are then loaded first, so they must take few registers."""
+        workload, plan = self.workload, self.plan
+        if workload.kind != "normalize" or not workload.late or plan.packed:
+            return False
+        are_shared = not any(each.strides[workload.reduced_dims[-1]] for each in workload.late)
+        are_few = plan.items <= _MOST_WEIGHTED_ITEMS and not geometry.is_peeled(workload, plan)
+        return (are_shared or are_few) and (plan.streamed or not workload.is_spatial)
 
     @property
     def block(self) -> Expr:
