@@ -173,7 +173,9 @@ def main():
         stored = head | {"versions": {"torch": version("torch")}, "runs": found}
         write_text(arguments.json, json.dumps(stored) + "\n")
     patched = [run for run in found if run["way"] == "patched"]
-    return any(run["gap"] > MOST_GAP or run["of_torch"] >= 1 for run in patched)
+    faults = [f"{r['network']}: the losses part" for r in patched if r["gap"] > MOST_GAP]
+    faults += [f"{r['network']}: patching is no gain" for r in patched if r["of_torch"] >= 1]
+    return "\n".join(faults) or None
 
 
 if __name__ == "__main__":
