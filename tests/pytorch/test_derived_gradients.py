@@ -91,7 +91,7 @@ def by_torch(function, arrays, seed=2):
     dys = [random(each.shape, arrays[0].dtype, seed + n, 1) for n, each in enumerate(results)]
     heads = [torch.tensor(dy.astype(float)) for dy in dys]
     found = torch.autograd.grad(results, leaves, heads, allow_unused=True, materialize_grads=True)
-    return dys, [each.numpy() for each in found]
+    return dys, [each.detach().numpy() for each in found]
 
 
 def layouts_of(arrays):
