@@ -32,14 +32,12 @@ def _layer_norm(self: Any, input: Tensor) -> Tensor:
 
 
 def _rms_norm(self: Any, x: Tensor) -> Tensor:
-    shape, weight = tuple(self.normalized_shape), self.weight
-    if (
-        y := norms.RMS.again(x, (shape, None), weight, None, norms.rms_eps(x, self.eps))
-    ) is not None:
+    shape, weight, eps = tuple(self.normalized_shape), self.weight, norms.rms_eps(x, self.eps)
+    if (y := norms.RMS.again(x, (shape, None), weight, None, eps)) is not None:
         return y
     if not _takes(x):
         return nn.RMSNorm.forward(self, x)
-    return norms.rms_norm(x, shape, weight, self.eps)
+    return norms.rms_norm(x, shape, weight, eps)
 
 
 def _group_norm(self: Any, input: Tensor) -> Tensor:
