@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 from tvm import te
@@ -27,12 +26,15 @@ Reach = Literal["thread", "warp", "block"]
 _MOST_WEIGHTED_ITEMS = 4
 
 
-def divided(index: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """Quotient and remainder. The compiler cannot see that an index is never negative. So this
-    rounds as the instruction does, with no correction: a shift floors, and a division truncates."""
-    if isinstance(divisor, tirx.IntImm) and divisor.value.bit_count() == 1:
-        return tirx.floordiv(index, divisor), tirx.floormod(index, divisor)
-    return tirx.truncdiv(index, divisor), tirx.truncmod(index, divisor)
+def unraveled(index: Expr, divisors: Sequence[Expr]) -> list[Expr]:
+    """The compiler cannot see that an index is never negative. So this rounds as the instruction
+    does, with no correction: a shift floors, and a division truncates."""
+    if not divisors:
+        return [index]
+    *outer, last = divisors
+    if isinstance(last, tirx.IntImm) and last.value.bit_count() == 1:
+        return [*unraveled(tirx.floordiv(index, last), outer), tirx.floormod(index, last)]
+    return [*unraveled(tirx.truncdiv(index, last), outer), tirx.truncmod(index, last)]
 
 
 @dataclass(frozen=True)
@@ -213,14 +215,10 @@ class Tile:
         return (first + item) * self.plan.axis_threads + self.axis_thread
 
     def unravel(self, index: Expr, dims: Sequence[int]) -> list[Expr]:
-        coordinates = []
-        for dim in reversed(dims[1:]):
-            extent = self.context.size(self.workload.extents[dim])
-            if isinstance(extent, tirx.IntImm) and not extent.value:
-                extent += 1  # TVM refuses to divide by 0, even where no thread would.
-            index, rest = divided(index, extent)
-            coordinates.append(rest)
-        return [index, *reversed(coordinates)] if dims else []
+        # TVM refuses to divide by 0, even where no thread would.
+        extents = [self.context.size(self.workload.extents[dim]) for dim in dims[1:]]
+        divisors = [n + 1 if isinstance(n, tirx.IntImm) and not n.value else n for n in extents]
+        return unraveled(index, divisors) if dims else []
 
     def along_dims(self, index: LocalStage, dims: Sequence[int]) -> LocalStage:
         return lambda repeat, item: self.unravel(index(repeat, item), dims)
@@ -243,11 +241,9 @@ class Tile:
 
     def place(self, operand: Operand, index: LocalStage, lanes: int) -> Place:
         """Where the element `index(repeat, item)` of a row lies in global memory."""
-        dims, strides, extents = self.axis_dims, operand.strides, self.workload.extents
+        dims = self.axis_dims
         coordinates = self.along_dims(index, dims)
-        is_even = operand.repeats == 1 and all(
-            strides[outer] == strides[inner] * extents[inner] for outer, inner in pairwise(dims)
-        )
+        is_even = operand.repeats == 1 and self.workload.steps_evenly(operand, dims)
 
         def start(repeat: Expr, item: Expr) -> Expr:
             # Where it has no gaps, its loads need not wait for the divisions.

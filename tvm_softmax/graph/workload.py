@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 from ..support.dtypes import ITEMSIZE, accumulator
@@ -66,6 +67,11 @@ class Workload:
     def keeps_elements(self) -> bool:
         """Whether an element is needed again once other parts of its row have been reduced."""
         return self.kind == "normalize" or len(rounds(self.graph)) > 1
+
+    def steps_evenly(self, operand: Operand, dims: Sequence[int]) -> bool:
+        """Whether the operand leaves no gap between these dimensions, as if they were one."""
+        strides, extents = operand.strides, self.extents
+        return all(strides[a] == strides[b] * extents[b] for a, b in pairwise(dims))
 
     @property
     def operands(self) -> tuple[Operand, ...]:

@@ -20,7 +20,7 @@ from ...support.dtypes import ITEMSIZE
 from .. import access, core, intrinsics, scalars, values
 from ..access import Fragment, Place
 from ..stages import LocalStage, Stages
-from ..tile import Context, Tile, divided
+from ..tile import Context, Tile, unraveled
 from ..values import Known, Loaded
 from . import direct
 
@@ -28,11 +28,8 @@ Digits = dict[Digit, LocalStage]
 
 
 def _unraveled(context: Context, index: Expr, counts: Sequence[Size]) -> list[Expr]:
-    found = []
-    for count in reversed(counts[1:]):
-        index, rest = divided(index, te.max(context.size(count), 1))
-        found.append(rest)
-    return [index, *reversed(found)][: len(counts)]
+    divisors = [te.max(context.size(count), 1) for count in counts[1:]]
+    return unraveled(index, divisors) if counts else []
 
 
 def _digits(

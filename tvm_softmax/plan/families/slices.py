@@ -42,7 +42,7 @@ def are_runs(workload: Workload) -> bool:
         return False
     handed = [workload.inputs[node.value] for node in _own_inputs(workload)]
     even = all(
-        array in handed or array.strides[-2] == array.strides[-1] * inner
+        array in handed or workload.steps_evenly(array, (-2, -1))
         for array in (*workload.inputs, *workload.stored)
     )
     return even and isinstance(inner, int) and inner > 0 and workload.stored[0].strides[-1] == 1

@@ -164,9 +164,8 @@ class SplitFamily(Direct):
 def _can_interleave(workload: Workload) -> bool:
     if workload.reduced[-3:] != (True, False, True) or len(rounds(workload.graph)) > 1:
         return False
-    run = workload.extents[-1]
     even = all(
-        (o.strides[-2], o.repeats) == (o.strides[-1] * run, 1)
+        o.repeats == 1 and workload.steps_evenly(o, (-2, -1))
         for o in (*workload.inputs, *workload.stored)
         if o.role != "rows"
     )
