@@ -59,9 +59,9 @@ class _Norm(Operation):
     def again(self, x: Any, asked: Hashable, weight: Any, bias: Any, eps: Any) -> Tensor | None:
         """What `of` gave for such tensors, if `native` can repeat it. Between a model's other
         layers the host's caches are cold, and the checks would outlast torch's whole norm."""
-        key, tensors = _key_and_tensors(x, asked, weight, bias, eps)
-        if type(x) is not Tensor or torch.compiler.is_compiling():
+        if type(x) is not Tensor or torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return None
+        key, tensors = _key_and_tensors(x, asked, weight, bias, eps)
         results = not has_torch_function(tensors) and repeated(self, key, tensors)
         return results[0] if results else None
 
