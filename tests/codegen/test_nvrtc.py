@@ -11,6 +11,7 @@ from tvm import topi
 import tvm_softmax as ts
 from tvm_softmax.api.operators import Call
 from tvm_softmax.bench.cases import WORKLOADS
+from tvm_softmax.codegen.lowering import source_in_model
 from tvm_softmax.cuda import toolkit
 from tvm_softmax.cuda.devices import parse_device
 from tvm_softmax.graph.layouts import dense
@@ -122,6 +123,17 @@ def test_many_long_routines_are_not_copied_for_each_element(divisions):
     layouts = {f"input{n}": dense(x.shape, "int64") for n in range(2)}
     source = bind(function._definition.describe(layouts).workload, plan, "sm_90").program.source
     assert bool(re.search(r"call.*\s+_Z\d+ts_", ptx(source))) == (divisions == 3)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "options", "is_in_turn"),
+    [("layer_norm", (9, 768), {}, False), ("group_norm", (2, 64, 32, 32), {"groups": 8}, True)],
+)
+def test_a_model_writes_in_turn_only_under_shared_weights(op, shape, options, is_in_turn):
+    workload = Call.of(op, shape, "float16", weight=shape[1:2], **options).workload
+    bound = planned(workload, parse_device("sm_90"))
+    assert "ts_own_branch" in bound.program.source
+    assert ("ts_own_branch" in source_in_model(workload, bound.plan, "sm_90")) == is_in_turn
 
 
 def test_only_a_group_norms_weights_need_a_division():

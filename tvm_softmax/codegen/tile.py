@@ -161,7 +161,9 @@ class Tile:
             return False
         are_shared = not any(each.strides[workload.reduced_dims[-1]] for each in workload.late)
         are_few = plan.items <= _MOST_WEIGHTED_ITEMS and not geometry.is_peeled(workload, plan)
-        return (are_shared or are_few) and (plan.streamed or not workload.is_spatial)
+        # A model's build sinks the last weights' loads into a branch, where they are a second wait.
+        gains = are_shared or (are_few and not self.context.in_model)
+        return gains and (plan.streamed or not workload.is_spatial)
 
     @property
     def block(self) -> Expr:
